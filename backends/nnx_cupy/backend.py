@@ -27,6 +27,8 @@ class CupyBackend(Backend):
     in_place = True
     chunk_values = 1 << 24
     library_work = LIBRARY_WORK
+    fuses_rows = True
+    """Whether chains of kernels over the same rows become one launch. Set it before compiling."""
 
     def __init__(self, number: int | None, precision: str) -> None:
         name = "cupy" if number is None else f"cupy:{number}"
@@ -151,7 +153,7 @@ class CupyBackend(Backend):
         return _OnDevice(self, super().eager(step, state, inputs))
 
     def compile(self, step: Step, state: Mapping[str, Spec], inputs: Mapping[str, Spec]) -> Program:
-        code = generate(trace(step, state, inputs), self.library_work)
+        code = generate(trace(step, state, inputs), self.library_work, self.fuses_rows)
         return CudaProgram(self, code, dict(state), dict(inputs))
 
 

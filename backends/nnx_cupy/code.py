@@ -5,11 +5,13 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from nnx.compiler.graph import Graph
 from nnx.compiler.loops import Kernel
 from nnx.compiler.lower import lower
 from nnx.compiler.memory import Layout, pack
-from nnx.compiler.plan import Loop, Plan, flatten
+from nnx.compiler.plan import Call, Loop, Plan, flatten
 from nnx.compiler.program import CACHED_PROGRAMS, describe
 from nnx_cupy.codegen import module_source
 from nnx_cupy.launches import Launch, Product, schedule
@@ -43,6 +45,17 @@ class Code:
         """The kernel launches, cuBLAS calls and sums over processes in one step."""
         return sum(times for _, times in flatten(self.actions))
 
+    @property
+    def library_calls(self) -> int:
+        """The cuBLAS calls in one step."""
+        return sum(times for action, times in flatten(self.actions) if isinstance(action, Product))
+
+    @property
+    def bytes_moved(self) -> int:
+        """Global-memory traffic in one step, if each kernel moves each element only once."""
+        calls = ((a, times) for a, times in flatten(self.plan.actions) if isinstance(a, Call))
+        return sum(times * _bytes_moved(call.kernel) for call, times in calls)
+
     def __str__(self) -> str:
         launches = "\n".join(self._lines(self.actions))
         text = describe(self.graph, self.plan, "CUDA", self.source)
@@ -65,8 +78,20 @@ class Code:
         return lines
 
 
+def _bytes_moved(kernel: Kernel) -> int:
+    loads = [value.access for value in kernel.values if value.access and value.op == "load"]
+    total = 0
+    for access in (*loads, *(store.access for store in kernel.stores)):
+        axes = {axis for axis, stride in enumerate(access.strides) if stride}
+        if access.indirect:
+            axes |= kernel.axes[access.indirect[0]]
+        elements = math.prod(kernel.loops[axis] for axis in axes)
+        total += elements * np.dtype(kernel.dtypes[access.arg]).itemsize
+    return total
+
+
 @functools.lru_cache(CACHED_PROGRAMS)
-def generate(graph: Graph, library_work: int = LIBRARY_WORK) -> Code:
+def generate(graph: Graph, library_work: int = LIBRARY_WORK, fuses_rows: bool = True) -> Code:
     def library(kernel: Kernel) -> Gemm | None:
         return as_gemm(kernel) if math.prod(kernel.loops) >= library_work else None
 
