@@ -10,8 +10,9 @@ from collections.abc import Callable
 import numpy as np
 
 from nnx.arrays import Array
+from nnx.compiler import build
 from nnx.compiler import namespace as xp
-from nnx.compiler.graph import Node, node, walk
+from nnx.compiler.graph import Node, dependents
 from nnx.compiler.traced import Traced
 from nnx.kernels.primitives import pad
 
@@ -27,19 +28,19 @@ def transposed(function: Callable[[Array], Array | None], like: Array, vector: A
     """
     if not isinstance(like, Traced):
         raise NoTranspose
-    argument = node("input", (), like.shape, like.node.dtype, "to transpose")
+    argument = build.placeholder("to transpose", like.shape, like.node.dtype)
     image = function(Traced(argument))
     if not isinstance(image, Traced):
         raise NoTranspose
     result = image.node
-    linear = {argument: None}  # the nodes that depend on the argument, in order
-    for x in walk([result]):
-        if any(operand in linear for operand in x.inputs):
-            linear[x] = None
+    steps = dependents([result], {argument})
+    linear = {argument, *steps}
+    if result not in linear:
+        raise NoTranspose
     sums = {result: vector}
-    for x in reversed(linear):
+    for x in reversed(steps):
         places = [i for i, operand in enumerate(x.inputs) if operand in linear]
-        if x not in sums or not _is_linear(x, places):
+        if not _is_linear(x, places):
             raise NoTranspose
         for i in places:
             operand, term = x.inputs[i], _rule(x, i, sums[x])

@@ -46,6 +46,14 @@ def poisoned_scratch():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def validated_graphs():
+    """Every graph is validated when it is traced, and before and after each pass."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("nnx.compiler.validator.TESTING", True)
+        yield
+
+
 @pytest.fixture(scope="session")
 def data_folder():
     return Path(os.environ["NNX_DATA"])

@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "nnx/settings.py": BASE,
     "nnx/backend.py": BASE,
     "nnx/kernels": MATHS,
-    "nnx/compiler": (*BASE, "nnx.compiler"),
+    "nnx/compiler": (*BASE, "nnx.compiler", "nnx.kernels.primitives"),
     "nnx/layers": (*MATHS, "nnx.layers"),
     "nnx/optim": (*MATHS, "nnx.optim"),
     "nnx/losses.py": MATHS,

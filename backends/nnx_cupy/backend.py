@@ -11,6 +11,7 @@ import numpy as np
 import nnx_cupy
 from nnx.arrays import DTYPES, Array, Arrays, Spec, Step
 from nnx.backend import Backend, Program, Run
+from nnx.compiler.blocking import Blocking
 from nnx.compiler.program import check_argument
 from nnx.compiler.tracer import trace
 from nnx.errors import InputError
@@ -21,6 +22,13 @@ from nnx_cupy.program import CudaProgram
 
 DLPACK_ON_GPU = (2, 13)  # kDLCUDA and kDLCUDAManaged
 REAL_DTYPES = frozenset(map(np.dtype, DTYPES))
+BLOCKING = Blocking(
+    longest_reduction=4096,
+    reduction_block=1024,
+    column_block=512,
+    longest_product=2048,
+    product_block=768,
+)
 
 
 class CupyBackend(Backend):
@@ -153,7 +161,8 @@ class CupyBackend(Backend):
         return _OnDevice(self, super().eager(step, state, inputs))
 
     def compile(self, step: Step, state: Mapping[str, Spec], inputs: Mapping[str, Spec]) -> Program:
-        code = generate(trace(step, state, inputs), self.library_work, self.fuses_rows)
+        graph = BLOCKING.apply(trace(step, state, inputs))
+        code = generate(graph, self.library_work, self.fuses_rows)
         return CudaProgram(self, code, dict(state), dict(inputs))
 
 

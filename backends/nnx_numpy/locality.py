@@ -5,8 +5,17 @@ sums are much less to move than those rows. The rewrite looks only at shapes, so
 additions does not depend on the number of threads.
 """
 
-from nnx.compiler import build
-from nnx.compiler.graph import Graph, Node, node
+from nnx.compiler.blocking import Blocking
+from nnx.compiler.graph import Graph, Node
+from nnx.compiler.rewrite import rewrite
+
+BLOCKING = Blocking(
+    longest_reduction=4096,
+    reduction_block=1024,
+    column_block=512,
+    longest_product=2048,  # which also keeps a panel of one operand within a cache
+    product_block=768,
+)
 
 SMALLEST_PRODUCT = 1 << 16
 """In multiply-adds."""
@@ -20,12 +29,13 @@ FEWEST_TERMS = 32
 
 
 def with_partial_sums(graph: Graph) -> Graph:
-    new: dict[Node, Node] = {}
-    for x in graph.nodes():
-        same = node(x.op, (new[operand] for operand in x.inputs), x.shape, x.dtype, x.attr)
-        new[x] = _product(same) if x.op == "matmul" else _sum(same) if x.op == "sum" else same
-    updates, outputs = (tuple(new[x] for x in nodes) for nodes in (graph.updates, graph.outputs))
-    return graph._replace(updates=updates, outputs=outputs)
+    return rewrite(graph, _split, scan_bodies=False)
+
+
+def _split(x: Node) -> Node:
+    if x.op == "matmul":
+        return _product(x)
+    return _sum(x) if x.op == "sum" else x
 
 
 def _product(x: Node) -> Node:
@@ -34,7 +44,7 @@ def _product(x: Node) -> Node:
     if len(x.shape) > 2 or not over_rows or x.size * a.shape[1] < SMALLEST_PRODUCT:
         return x
     count = _blocks(a.shape[1], most=(a.size + b.size) // (4 * x.size))
-    return build.matmul_in_blocks(a, b, a.shape[1] // count) if count > 1 else x
+    return BLOCKING.split_product(x, a.shape[1] // count) if count > 1 else x
 
 
 def _sum(x: Node) -> Node:
@@ -43,7 +53,7 @@ def _sum(x: Node) -> Node:
     if axes != tuple(range(len(axes))) or source.size < SMALLEST_SUM or terms < 4 * FEWEST_TERMS:
         return x
     count = _blocks(terms, MOST_BLOCKS)
-    return build.reduce_in_blocks("sum", source, axes, terms // count) if count > 1 else x
+    return BLOCKING.split_reduction(x, terms // count) if count > 1 else x
 
 
 def _blocks(terms: int, most: int) -> int:

@@ -20,7 +20,7 @@ from nnx_numpy.calls import shortcut
 from nnx_numpy.codegen import Code, generate
 from nnx_numpy.crew import Crew
 from nnx_numpy.jit import compile_ir
-from nnx_numpy.locality import with_partial_sums
+from nnx_numpy.locality import BLOCKING, with_partial_sums
 from nnx_numpy.target import Target
 
 RUN = ctypes.CFUNCTYPE(None, ctypes.py_object, ctypes.py_object, ctypes.c_int64)
@@ -39,7 +39,7 @@ class Compiled(NamedTuple):
 
 @functools.lru_cache(CACHED_PROGRAMS)
 def compile_graph(graph: Graph, target: Target, thread_count: int) -> Compiled:
-    plan = lower(with_partial_sums(graph))
+    plan = lower(with_partial_sums(BLOCKING.apply(graph)))
     code = generate(plan, target, thread_count)
     if code.threaded:
         threads.link()

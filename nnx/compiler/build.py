@@ -1,24 +1,25 @@
 """Makes graph nodes, simplifying as it goes: constants fold, and idle operations vanish."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from nnx.arrays import Shape
-from nnx.compiler.graph import Node, node, without_reshape
-from nnx.compiler.indexing import cuts_along
+from nnx.compiler.graph import Graph, Node, Scan, dependents, node, without_reshape
 from nnx.compiler.ops import COMPARISONS, is_float
-
-LONGEST_REDUCTION = 4096
-"""Longer ones go in two stages, which bounds rounding error and gives threads work to share."""
-
-LONGEST_PRODUCT = 2048
-"""The same for a matrix product, where it also keeps a panel of one operand within a cache."""
 
 RIGHT_IDENTITY = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1, "floor_divide": 1}
 """The second operand with which a map does nothing. Unlike in NumPy, -0.0 + 0 stays -0.0."""
+
+_loop_depth = ContextVar("loop_depth", default=0)
+
+
+def placeholder(name: str, shape: Shape, dtype: str) -> Node:
+    """An argument of a graph or of a loop's body."""
+    return node("input", (), shape, dtype, name)
 
 
 def full(value: Any, shape: Shape, dtype: str) -> Node:
@@ -108,21 +109,7 @@ def reduce(op: str, x: Node, axes: Sequence[int]) -> Node:
         return full(op == "prod", shape, x.dtype)
     if count == 1:
         return reshape(x, shape)
-    if count <= LONGEST_REDUCTION:
-        return node(op, (x,), shape, x.dtype, tuple(sorted(axes)))
-    even_blocks = (n for n in range(1024, 127, -1) if count % n == 0)
-    return reduce_in_blocks(op, x, axes, next(even_blocks, 1024))
-
-
-def reduce_in_blocks(op: str, x: Node, axes: Sequence[int], block: int) -> Node:
-    """Reduce `block` terms at a time, and then those results together with any terms left over."""
-    kept = [axis for axis in range(len(x.shape)) if axis not in axes]
-    shape, count = tuple(x.shape[axis] for axis in kept), math.prod(x.shape[a] for a in axes)
-    rows = reshape(permute(x, [*sorted(axes), *kept]), (count, *shape))
-    whole, rest = count - count % block, [range(n) for n in shape]
-    blocks = reshape(select(rows, [range(whole), *rest]), (count // block, block, *shape))
-    partial = [reduce(op, blocks, [1]), select(rows, [range(whole, count), *rest])]
-    return reduce(op, concat(partial, 0), [0])
+    return node(op, (x,), shape, x.dtype, tuple(sorted(axes)))
 
 
 def matmul(a: Node, b: Node) -> Node:
@@ -132,49 +119,74 @@ def matmul(a: Node, b: Node) -> Node:
         return full(0, shape, a.dtype)
     if a.shape[-1] == 1:
         return elementwise("multiply", broadcast(a, shape), broadcast(b, shape))
-    if a.shape[-1] > LONGEST_PRODUCT:
-        # Larger results take longer blocks, so that the partial sums are smaller than the operands.
-        block = min(max(768, 2 * min(shape[-2:])), a.shape[-1] // 2)
-        return matmul_in_blocks(a, b, block)
     return node("matmul", (a, b), shape, a.dtype)
 
 
-def _product_block(a: Node, b: Node, wanted: int) -> int:
-    """A number of terms near `wanted`, such that blocks of windows are still views."""
-    terms = a.shape[-1]
-    cuts = cuts_along(a, -1) | cuts_along(b, -2)
-
-    def fits(block: int) -> bool:
-        return all(block % cut == 0 or cut % block == 0 for cut in cuts)
-
-    def misfit(block: int) -> float:
-        leaves_rest, shares_unevenly = terms % block > 0, terms // block in (1, 3, 5)
-        return abs(math.log2(block / wanted)) + leaves_rest + shares_unevenly
-
-    return min(
-        filter(fits, range(wanted // 8 + 2, min(6 * wanted, terms))), key=misfit, default=terms
+def scan(
+    body: Callable[[Sequence[Node], Sequence[Node]], Sequence[Sequence[Node]]],
+    carry: Sequence[Node],
+    xs: Sequence[Node],
+    reverse: bool,
+) -> Node:
+    """The loop `carry, ys[t] = body(carry, xs[t])`. Read its results with `scan_results`."""
+    # Equal nodes are one object, so nested loops need different names for their placeholders.
+    depth = _loop_depth.get()
+    state = tuple(
+        placeholder(f"loop {depth} carry {i}", x.shape, x.dtype) for i, x in enumerate(carry)
     )
-
-
-def matmul_in_blocks(a: Node, b: Node, block: int) -> Node:
-    """The sum of products that each take about `block` terms."""
-    block = _product_block(a, b, block)
-    if block == a.shape[-1]:
-        return node("matmul", (a, b), (*a.shape[:-1], b.shape[-1]), a.dtype)
-    *batch, rows, terms = a.shape
-    columns, count, n = b.shape[-1], terms // block, len(batch)
-
-    def part(run: range) -> tuple[Node, Node]:
-        every = [range(length) for length in batch]
-        return select(a, [*every, range(rows), run]), select(b, [*every, run, range(columns)])
-
-    left, right = part(range(count * block))
-    left = permute(reshape(left, (*batch, rows, count, block)), [*range(n), n + 1, n, n + 2])
-    right = reshape(right, (*batch, count, block, columns))
-    partial = node("matmul", (left, right), (*batch, count, rows, columns), a.dtype)
-    return elementwise(
-        "add", reduce("sum", partial, [n]), matmul(*part(range(count * block, terms)))
+    slices = tuple(
+        placeholder(f"loop {depth} slice {i}", x.shape[1:], x.dtype) for i, x in enumerate(xs)
     )
+    token = _loop_depth.set(depth + 1)
+    try:
+        updates, ys = body(state, slices)
+    finally:
+        _loop_depth.reset(token)
+    captured = _loop_invariants((*updates, *ys), {*state, *slices})
+    graph = Graph(state, (*slices, *captured), tuple(updates), tuple(ys))
+    loop = Scan(graph, len(xs), xs[0].shape[0], reverse)
+    return node("scan", (*carry, *xs, *captured), (), "bool", loop)
+
+
+def _loop_invariants(results: Sequence[Node], placeholders: set[Node]) -> tuple[Node, ...]:
+    """What a loop body uses that is the same on every pass, and so is computed once, outside."""
+    inside = dependents(results, placeholders)
+    varying = placeholders.union(inside)
+    used = [*results, *(operand for x in inside for operand in x.inputs)]
+    invariants = []
+    for x in used:
+        if x not in varying:
+            while x.op in ("reshape", "broadcast"):  # free inside the loop, a copy outside it
+                x = x.inputs[0]
+            if x.op not in ("full", "arange"):
+                invariants.append(x)
+    return tuple(dict.fromkeys(invariants))
+
+
+def scan_results(loop: Node) -> list[Node]:
+    """The nodes for all of a scan's `(*carry, *ys)`."""
+    types = loop.attr.result_types()
+    return [node("item", (loop,), shape, dtype, i) for i, (shape, dtype) in enumerate(types)]
+
+
+def with_operands(x: Node, operands: Sequence[Node]) -> Node:
+    """The operation of `x`, simplified again, on operands of the same shapes and dtypes.
+
+    Not for a scan, whose body also refers to the operands that it captures.
+    """
+    if tuple(operands) == x.inputs:
+        return x
+    if x.op == "astype":
+        return astype(operands[0], x.dtype)
+    if x.kind == "map":
+        return elementwise(x.op, *operands)
+    if x.op == "reshape":
+        return reshape(operands[0], x.shape)
+    if x.op == "permute":
+        return permute(operands[0], x.attr)
+    if x.kind == "view":
+        return view(x.op, operands[0], x.shape, x.attr)
+    return node(x.op, operands, x.shape, x.dtype, x.attr)
 
 
 def identity(reduction: str, dtype: str) -> float:

@@ -3,15 +3,17 @@
 import math
 import os
 import threading
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from nnx.arrays import Shape
 from nnx.compiler.ops import KINDS, Kind
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +32,16 @@ class Node:
     def value(self) -> np.ndarray:
         """The contents of a `literal` node, or the one value of a `full` node."""
         return np.frombuffer(self.attr, self.dtype).reshape(() if self.op == "full" else self.shape)
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        """What a `slice` node takes of its operand, as Python would write it."""
+        slices = []
+        for (start, step), count in zip(self.attr, self.shape, strict=True):
+            last = start + step * (count - 1)
+            stop = last + 1 if step > 0 else last - 1
+            slices.append(slice(start, stop if stop >= 0 else None, step))  # -1 would wrap round
+        return tuple(slices)
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.dtype}{list(self.shape)}>"
@@ -83,6 +95,22 @@ def walk(results: Iterable[Node], stop: Collection[Node] = ()) -> list[Node]:
     return order
 
 
+def dependents(results: Iterable[Node], sources: Collection[Node]) -> list[Node]:
+    """The nodes that `results` need and whose values depend on `sources`, operands first."""
+    varying, order = set(sources), []
+    for x in walk(results, sources):
+        if not varying.isdisjoint(x.inputs):
+            varying.add(x)
+            order.append(x)
+    return order
+
+
+def window_positions(image: Shape, size: Shape, stride: Shape, dilation: Shape) -> Shape:
+    """How many windows fit along each spatial axis of (batch, *space, channels)."""
+    axes = zip(image[1:-1], size, stride, dilation, strict=True)
+    return tuple(len(range(0, length - (k - 1) * d, s)) for length, k, s, d in axes)
+
+
 class Graph(NamedTuple):
     """A step: `updates[i]` replaces `state[i]`, and `outputs` are returned."""
 
@@ -123,3 +151,35 @@ class Scan(NamedTuple):
     sliced: int
     length: int
     reverse: bool
+
+    def split_operands(self, operands: Sequence[Value]) -> tuple[tuple[Value, ...], ...]:
+        """The scan node's operands, or values for them, as `(carry, xs, captured)`."""
+        carried = len(self.body.state)
+        end = carried + self.sliced
+        return tuple(operands[:carried]), tuple(operands[carried:end]), tuple(operands[end:])
+
+    def result_types(self) -> list[tuple[Shape, str]]:
+        """The shape and dtype of each of `(*carry, *ys)`."""
+        carry = [(x.shape, x.dtype) for x in self.body.state]
+        return carry + [((self.length, *y.shape), y.dtype) for y in self.body.outputs]
+
+
+def interpret(
+    graph: Graph, arguments: Sequence[Value], apply: Callable[[Node, list[Value]], Value]
+) -> tuple[tuple[Value, ...], tuple[Value, ...]]:
+    """Give each node the value `apply(node, its operands' values)`; return `(updates, outputs)`.
+
+    `arguments` are the values of the state and then the inputs. A value can be anything: an
+    array, a node of another graph, or a name in an exported file. Each is dropped after its
+    last use. For a scan, `apply` calls this function on the body.
+    """
+    values = dict(zip((*graph.state, *graph.inputs), arguments, strict=True))
+    nodes = [x for x in graph.nodes() if x not in values]
+    results = {*graph.updates, *graph.outputs}
+    last_user = {operand: x for x in nodes for operand in x.inputs}
+    for x in nodes:
+        values[x] = apply(x, [values[operand] for operand in x.inputs])
+        for operand in x.inputs:
+            if last_user[operand] is x and operand not in results:
+                values.pop(operand, None)  # a node may use one operand twice
+    return tuple(values[x] for x in graph.updates), tuple(values[x] for x in graph.outputs)

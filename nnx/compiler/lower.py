@@ -144,7 +144,7 @@ class _Lowering:
             first, stride = ((length - 1) * size, -size) if reverse else (0, size)
             return Ref(ref.buffer, ref.offset + first, (*ref.moves, (depth, stride)))
 
-        items, carried = _items(scan), len(body.state)
+        items, carried = build.scan_results(scan), len(body.state)
         operands = [home(without_reshape(x)) for x in scan.inputs[carried:]]
         given = [home(x) for x in items[:carried]]
         given += [moving(ref, x.size) for ref, x in zip(operands[:sliced], body.inputs)]  # noqa: B905
@@ -167,18 +167,10 @@ def _snapshots(graph: Graph) -> Iterator[Node]:
         yield node("astype", (new,), new.shape, new.dtype) if moved else new
 
 
-def _items(scan: Node) -> list[Node]:
-    """The nodes for all of a scan's `(*carry, *ys)`, used or not."""
-    body, _, length, _ = scan.attr
-    shapes = [x.shape for x in body.state] + [(length, *y.shape) for y in body.outputs]
-    pairs = enumerate(zip(shapes, body.state + body.outputs, strict=True))
-    return [node("item", (scan,), shape, x.dtype, i) for i, (shape, x) in pairs]
-
-
 def _make(x: Node, stored: set[Node]) -> list[Job]:
     """The jobs that produce a stored node. Loops and all-reduces work in place on a copy."""
     if x.op == "scan":
-        starts = zip(_items(x)[: len(x.attr.body.state)], x.inputs)  # noqa: B905
+        starts = zip(build.scan_results(x)[: len(x.attr.body.state)], x.inputs)  # noqa: B905
         return [*(task for item, start in starts for task in whole(item, start, stored)), x]
     if x.op in ("item", "literal") or x.size == 0:
         return []
@@ -195,7 +187,7 @@ def _touched(job: Job) -> tuple[dict[Node, bool], list[Node]]:
         return job.reads | ({job.target: False} if job.op == "scatter_add" else {}), [job.target]
     if job.op == "all_reduce":
         return {job: False}, [job]
-    items, carried = _items(job), len(job.attr.body.state)
+    items, carried = build.scan_results(job), len(job.attr.body.state)
     reads = (*items[:carried], *map(without_reshape, job.inputs[carried:]))
     return dict.fromkeys(reads, False), items
 

@@ -16,6 +16,7 @@ FLOAT_FUNCTIONS = (
 )
 FLOAT_PAIRS = ("divide", "pow", "atan2", "copysign", "fmod")
 ARITHMETIC = ("add", "subtract", "multiply", "maximum", "minimum")
+INTEGER_PAIRS = ("floor_divide", "remainder")  # 0 when dividing by 0, as in NumPy
 
 MAPS = (
     *ARITHMETIC,
@@ -24,8 +25,8 @@ MAPS = (
     *BITWISE,
     *FLOAT_FUNCTIONS,
     *FLOAT_PAIRS,
+    *INTEGER_PAIRS,
     *("negative", "abs", "where", "astype"),
-    *("floor_divide", "remainder"),  # of integers; 0 when dividing by 0, as in NumPy
 )
 """Elementwise operations, with NumPy's meaning. Operands have the shape of the result."""
 
@@ -60,3 +61,27 @@ def is_float(dtype: str) -> bool:
 
 def is_signed(dtype: str) -> bool:
     return dtype.startswith("int")
+
+
+def is_integer(dtype: str) -> bool:
+    return dtype.startswith(("int", "uint"))
+
+
+def operand_count(op: str) -> int:
+    """Of an elementwise operation."""
+    if op == "where":
+        return 3
+    return 2 if op in (*ARITHMETIC, *COMPARISONS, *BITWISE, *FLOAT_PAIRS, *INTEGER_PAIRS) else 1
+
+
+def accepts(op: str, dtype: str) -> bool:
+    """Whether an elementwise operation is defined for operands of `dtype`."""
+    if op in (*ROUNDINGS, *FLOAT_FUNCTIONS, *FLOAT_PAIRS):
+        return is_float(dtype)
+    if op in (*INTEGER_PAIRS, "bitwise_left_shift", "bitwise_right_shift"):
+        return is_integer(dtype)
+    if op in BITWISE:
+        return not is_float(dtype)
+    if op in ("add", "subtract", "multiply", "negative"):
+        return dtype != "bool"
+    return True

@@ -6,6 +6,7 @@ from nnx.arrays import Spec
 from nnx.backend import find_backend
 from nnx.compiler.lower import lower
 from nnx.compiler.tracer import trace
+from nnx_numpy.locality import BLOCKING
 
 
 def specs(arrays):
@@ -37,8 +38,12 @@ def call(function, *arrays, **options):
     return run_step(as_step(function), {}, named(arrays), **options)
 
 
+def graph_of(function, *arrays):
+    return trace(as_step(function), {}, specs(named(arrays)))
+
+
 def plan_of(function, *arrays, **options):
-    return lower(trace(as_step(function), {}, specs(named(arrays))), **options)
+    return lower(BLOCKING.apply(graph_of(function, *arrays)), **options)
 
 
 def assert_same(actual, expected, tolerance=0.0):
