@@ -6,6 +6,7 @@ from nnx.backend import Backend
 from nnx.errors import BackendError
 
 PRECISIONS = ("float32", "tf32")
+OLDEST_CUPY = 14
 CPU_REMEDY = "backend='numpy' works without a GPU"
 
 
@@ -38,8 +39,15 @@ def _count_gpus() -> int:
             "[cuda13] or [cuda12], or run pip install 'cupy-cuda13x[ctk]' (cupy-cuda12x if "
             f"nvidia-smi shows CUDA 12); {CPU_REMEDY}"
         ) from error
+    if int(cupy.__version__.partition(".")[0]) < OLDEST_CUPY:
+        raise BackendError(
+            f"backend: 'cupy' needs CuPy {OLDEST_CUPY} or later, but {cupy.__version__} is "
+            "installed; run pip install --upgrade 'cupy-cuda13x[ctk]' (cupy-cuda12x if nvidia-smi "
+            f"shows CUDA 12); {CPU_REMEDY}"
+        )
     runtime = cupy.cuda.runtime
-    driver, needed = runtime.driverGetVersion() // 1000, runtime.runtimeGetVersion() // 1000
+    driver = runtime.driverGetVersion() // 1000  # the major version
+    needed = runtime.runtimeGetVersion() // 1000
     if driver == 0:
         raise BackendError(
             "backend: 'cupy' found no NVIDIA driver; install one, or start the container with "

@@ -44,11 +44,12 @@ class CupyBackend(Backend):
         self.precision = precision
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return nnx_cupy.create, (self.name.partition(":")[2] or None, self.precision)
+        number = self.name.partition(":")[2]
+        return nnx_cupy.create, (number or None, self.precision)
 
     @property
     def gpu(self) -> Gpu:
-        # Found late, so that a process leaves no context on a GPU that is not its rank's.
+        # Lazy, so that a rank creates no CUDA context before `for_rank` has chosen its GPU.
         return find_gpu(self.device.id)
 
     @property
@@ -62,13 +63,20 @@ class CupyBackend(Backend):
     def owns(self, values: Any) -> bool:
         if isinstance(values, cupy.ndarray):  # whose `__dlpack_device__` would ask the driver
             return True
-        where = getattr(values, "__dlpack_device__", None)
-        return where is not None and where()[0] in DLPACK_ON_GPU
+        if hasattr(values, "__dlpack_device__"):
+            device_type, _ = values.__dlpack_device__()
+            return device_type in DLPACK_ON_GPU
+        return _is_cupy_sparse(values)  # so that `asarray` gets to refuse it
 
     def asarray(self, values: Array) -> Array:
         if not self.owns(values):
             return self.variable(values)
-        array = values if isinstance(values, cupy.ndarray) else self._borrow(values)
+        if _is_cupy_sparse(values):
+            raise InputError(
+                f"a sparse {type(values).__name__} on the GPU is not supported; pass x.get(), a "
+                "SciPy matrix that stays sparse on the host, or the dense x.toarray()"
+            )
+        array = values if isinstance(values, cupy.ndarray) else self._from_dlpack(values)
         if array.device.id != self.device.id:
             raise InputError(
                 f"an array is on GPU {array.device.id}, but the model is on GPU "
@@ -84,8 +92,8 @@ class CupyBackend(Backend):
         with self.active():
             return cupy.asarray(array, order="C")
 
-    def _borrow(self, tensor: Any) -> Array:
-        """Another library's memory. DLPack has that library order its work before ours."""
+    def _from_dlpack(self, tensor: Any) -> Array:
+        """A view of another library's tensor. DLPack makes our stream wait for its producer."""
         with self.active():
             try:
                 array = cupy.from_dlpack(tensor)
@@ -148,8 +156,8 @@ class CupyBackend(Backend):
         # A launcher may show each rank only its own GPU.
         number = local_rank % cupy.cuda.runtime.getDeviceCount()
         backend = CupyBackend(number, self.precision) if self.name == "cupy" else self
-        # Going back to a device makes a context there, so every rank would leave one on GPU 0.
-        with memory.reported(backend.device.id):
+        # Stay on this device: each switch back to GPU 0 would create a CUDA context there.
+        with memory.report_out_of_memory(backend.device.id):
             backend.device.use()
         return backend
 
@@ -164,6 +172,11 @@ class CupyBackend(Backend):
         graph = BLOCKING.apply(trace(step, state, inputs))
         code = generate(graph, self.library_work, self.fuses_rows)
         return CudaProgram(self, code, dict(state), dict(inputs))
+
+
+def _is_cupy_sparse(values: Any) -> bool:
+    """Told by the class's module, because importing cupyx is slow."""
+    return type(values).__module__.startswith("cupyx.scipy.sparse")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import cupy
@@ -14,7 +14,7 @@ import numpy as np
 
 from nnx.arrays import Array
 from nnx_cupy.cublas import WORKSPACE_BYTES, Cublas
-from nnx_cupy.memory import is_full, reported, with_room
+from nnx_cupy.memory import is_full, report_out_of_memory, with_room
 from nnx_cupy.replay import Enqueue
 
 PINNED_BUFFERS = 4
@@ -28,7 +28,7 @@ class Gpu:
         self.number = number
         self._lock = threading.RLock()
         self._warned = False
-        with reported(number), cupy.cuda.Device(number):  # the context alone takes memory
+        with report_out_of_memory(number), cupy.cuda.Device(number):  # a context takes memory
             self._last_work = _event()
             self._capture_stream = cupy.cuda.Stream(non_blocking=True)
             self._pinned = itertools.cycle(
@@ -46,7 +46,7 @@ class Gpu:
         inputs and will read the outputs. It also follows all of nnx's earlier work, from any
         stream or thread, which is what lets that work share weights and scratch memory.
         """
-        with self._lock, cupy.cuda.Device(self.number), reported(self.number):
+        with self._lock, cupy.cuda.Device(self.number), report_out_of_memory(self.number):
             stream = cupy.cuda.get_current_stream()
             stream.wait_event(self._last_work)
             try:
@@ -55,7 +55,7 @@ class Gpu:
                 self._last_work.record(stream)
 
     def wait_before_freeing(self, owner: object) -> None:
-        """Have nnx's queued work end before the memory that `owner` holds is given up.
+        """Wait for nnx's queued work before the memory that `owner` holds is freed.
 
         A pool reuses memory at once on the stream that it came from, which need not be ours.
         """
@@ -64,8 +64,8 @@ class Gpu:
     def upload(self, target: Array, values: np.ndarray, stream: Any) -> None:
         """Queue a copy between contiguous arrays. `values` may be changed on return.
 
-        The host fills one pinned buffer while the others are on their way, so an array of any
-        size pins little memory.
+        The host fills one pinned buffer while the others are being copied, so an array of any
+        size needs little pinned memory.
         """
         data = values.reshape(-1).view(np.uint8)
         for start in range(0, data.size, PINNED_BYTES):
@@ -81,7 +81,7 @@ class Gpu:
         return with_room(Cublas, cupy.empty(WORKSPACE_BYTES, "uint8"))
 
     def capture(self, launches: Sequence[Enqueue]) -> Enqueue | None:
-        """A graph of `launches`, which can run on any stream. None if CUDA refuses."""
+        """A graph of `launches`, for any stream. None, with a warning, if CUDA refuses."""
         try:
             return with_room(self._record, launches).launch
         except RuntimeError as error:  # which the errors of CUDA and of cuBLAS both are
@@ -103,9 +103,11 @@ class Gpu:
             try:
                 for launch in launches:
                     launch()
-            finally:
-                graph = stream.end_capture()
-        return graph
+            except BaseException:
+                with suppress(RuntimeError):  # which would hide the launch's own error
+                    stream.end_capture()
+                raise
+            return stream.end_capture()
 
 
 def _event() -> Any:
@@ -117,4 +119,6 @@ _gpus: dict[int, Gpu] = {}
 
 def find_gpu(number: int) -> Gpu:
     """The one `Gpu` of a device, even if threads race to make it."""
-    return _gpus.get(number) or _gpus.setdefault(number, Gpu(number))
+    if number not in _gpus:
+        _gpus.setdefault(number, Gpu(number))
+    return _gpus[number]

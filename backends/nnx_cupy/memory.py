@@ -10,7 +10,7 @@ from nnx.errors import BackendError
 from nnx_cupy.cublas import ALLOC_FAILED, VAGUE_FAILURES
 
 OUT_OF_MEMORY = 2
-"""The status in both CUDA's runtime and its driver."""
+"""The error code, which is the same in CUDA's runtime and driver APIs."""
 
 NEARLY_FULL_BYTES = 128 << 20
 
@@ -19,7 +19,10 @@ def free_bytes() -> int:
     """How much more CuPy can allocate."""
     pool = cupy.get_default_memory_pool()
     free = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
-    return min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free
+    limit = pool.get_limit()  # 0 if there is none
+    if limit:
+        return min(free, limit - pool.used_bytes())
+    return free
 
 
 def is_full(error: Any) -> bool:
@@ -28,14 +31,18 @@ def is_full(error: Any) -> bool:
     if isinstance(error, cuda.runtime.CUDARuntimeError | cuda.driver.CUDADriverError):
         return error.status == OUT_OF_MEMORY
     if type(error).__name__ in ("CublasError", "CUBLASError"):  # ours, or CuPy's when eager
-        return error.status == ALLOC_FAILED or (
-            error.status in VAGUE_FAILURES and cuda.runtime.memGetInfo()[0] < NEARLY_FULL_BYTES
-        )
+        if error.status in VAGUE_FAILURES:
+            free, _ = cuda.runtime.memGetInfo()
+            return free < NEARLY_FULL_BYTES
+        return error.status == ALLOC_FAILED
     return isinstance(error, cuda.memory.OutOfMemoryError)
 
 
 def with_room(function: Callable[..., Any], *args: Any) -> Any:
-    """Make a call for which the driver allocates. It cannot use what CuPy's pool keeps in stock."""
+    """Call `function`. If the GPU is full, release CuPy's cached blocks and retry once.
+
+    This is for calls in which the driver allocates, since it cannot use CuPy's memory pool.
+    """
     try:
         return function(*args)
     except RuntimeError as error:
@@ -46,8 +53,8 @@ def with_room(function: Callable[..., Any], *args: Any) -> Any:
 
 
 @contextmanager
-def reported(number: int) -> Iterator[None]:
-    """Turn every kind of running out of memory into one error."""
+def report_out_of_memory(number: int) -> Iterator[None]:
+    """Turn the out-of-memory errors of CuPy, CUDA and cuBLAS into one `BackendError`."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:

@@ -20,14 +20,14 @@ def nnx_scatter_add(indices: Array, values: Array, length: int) -> Array:
 
 def nnx_windows(x: Array, size: Shape, stride: Shape, dilation: Shape) -> Array:
     # CuPy's sliding_window_view checks its sizes on the device, which makes the host wait.
-    axes = zip(x.shape[1:-1], size, stride, dilation, strict=True)
-    positions = [len(range(0, length - (k - 1) * d, s)) for length, k, s, d in axes]
-    moves, taps = (
-        [step * factor for step, factor in zip(x.strides[1:-1], factors, strict=True)]
-        for factors in (stride, dilation)
-    )
+    positions, position_strides, window_strides = [], [], []
+    for axis, (width, step, spacing) in enumerate(zip(size, stride, dilation, strict=True), 1):
+        span = (width - 1) * spacing + 1
+        positions.append(len(range(0, x.shape[axis] - span + 1, step)))
+        position_strides.append(x.strides[axis] * step)
+        window_strides.append(x.strides[axis] * spacing)
     return cupy.lib.stride_tricks.as_strided(
         x,
         shape=(x.shape[0], *positions, *size, x.shape[-1]),
-        strides=(x.strides[0], *moves, *taps, x.strides[-1]),
+        strides=(x.strides[0], *position_strides, *window_strides, x.strides[-1]),
     )

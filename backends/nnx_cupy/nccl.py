@@ -1,4 +1,4 @@
-"""Sums over processes through NCCL. MPI only introduces the ranks to each other."""
+"""All-reduce through NCCL. MPI is used only to set up the communicator."""
 
 import importlib
 import platform
@@ -11,8 +11,8 @@ from nnx.arrays import Array
 from nnx.errors import BackendError
 
 _groups: dict[tuple[Any, ...], tuple[Any, Callable[[Array], None]]] = {}
-"""Kept for good. All ranks must destroy a communicator together, which garbage collection would
-not do, and each takes up GPU memory."""
+"""Communicators are reused, since each takes GPU memory. They are never destroyed: all ranks would
+have to do that together, which garbage collection cannot arrange."""
 
 
 def connect(comm: Any) -> Callable[[Array], None]:
@@ -32,15 +32,17 @@ def connect(comm: Any) -> Callable[[Array], None]:
                 f"comm: ranks {places.index(other)} and {rank} would share a GPU on {other[0]}; "
                 "start at most one rank for each GPU, with backend='cupy' and no number"
             )
-    key = (id(comm), places)  # which all ranks know or none does; `comm` is kept, so its id lasts
+    # Every rank has the same `places`, so all of them hit the cache or all of them miss it.
+    key = (id(comm), places)
     if key not in _groups:
-        _groups[key] = comm, _summer(nccl, comm)
-    return _groups[key][1]
+        _groups[key] = comm, _new_all_reduce(nccl, comm)  # holding `comm` keeps its id unique
+    _, all_reduce = _groups[key]
+    return all_reduce
 
 
-def _summer(nccl: Any, comm: Any) -> Callable[[Array], None]:
-    name = comm.bcast(nccl.get_unique_id() if comm.rank == 0 else None)
-    communicator = nccl.NcclCommunicator(comm.size, name, comm.rank)
+def _new_all_reduce(nccl: Any, comm: Any) -> Callable[[Array], None]:
+    unique_id = comm.bcast(nccl.get_unique_id() if comm.rank == 0 else None)
+    communicator = nccl.NcclCommunicator(comm.size, unique_id, comm.rank)
 
     def all_reduce(buffer: Array) -> None:
         dtype = getattr(nccl, f"NCCL_{buffer.dtype.name.upper()}")

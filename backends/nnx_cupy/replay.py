@@ -15,7 +15,7 @@ class Work(NamedTuple):
     enqueue: Enqueue
     collective: bool = False
     spare_product: bool = False
-    """Whether this is a cuBLAS call that writes nothing that outlasts a step."""
+    """Whether this is a cuBLAS call that writes only scratch memory, so it can run as a warm-up."""
 
 
 Capture: TypeAlias = Callable[[Sequence[Enqueue]], Enqueue | None]
@@ -43,12 +43,15 @@ class Replay:
         self._warm = True
 
     def _as_graphs(self, capture: Capture) -> Iterator[Enqueue]:
-        # NCCL lets ranks capture a sum only if all do so in step, and ours need not, since their
-        # shapes and addresses differ. So the sums stay between graphs.
+        # NCCL allows capture only if all ranks capture at the same time. Ours may not, since their
+        # shapes and addresses differ, so each all-reduce stays between two graphs.
         for collective, pieces in itertools.groupby(self._work, lambda piece: piece.collective):
             launches = [piece.enqueue for piece in pieces]
             graph = None if collective else capture(launches)
-            yield from [graph] if graph else launches
+            if graph is None:
+                yield from launches
+            else:
+                yield graph
 
 
 @contextlib.contextmanager

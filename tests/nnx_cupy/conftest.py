@@ -24,6 +24,6 @@ def emulated(machine):
     ]
 )
 def gpu(request):
-    return (
-        request.getfixturevalue("emulated") if request.param == "emulated" else find_backend("cupy")
-    )
+    if request.param == "emulated":
+        return request.getfixturevalue("emulated")
+    return find_backend("cupy")

@@ -10,7 +10,7 @@ from nnx.backend import find_backend
 from nnx.errors import BackendError
 
 
-def install_cupy(monkeypatch, driver, gpus=0):
+def install_cupy(monkeypatch, driver, gpus=0, version="14.0.0"):
     def count():
         if not gpus:
             raise RuntimeError("cudaErrorNoDevice")
@@ -22,12 +22,20 @@ def install_cupy(monkeypatch, driver, gpus=0):
         getDeviceCount=count,
         CUDARuntimeError=RuntimeError,
     )
-    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=SimpleNamespace(runtime=runtime)))
+    cupy = SimpleNamespace(__version__=version, cuda=SimpleNamespace(runtime=runtime))
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
 
 
 def test_without_cupy(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(BackendError, match=r"needs CuPy.*pip install.*backend='numpy'"):
+        find_backend("cupy")
+
+
+@pytest.mark.parametrize("version", ["9.6.0", "13.6.0"])
+def test_an_old_cupy_is_refused(monkeypatch, version):
+    install_cupy(monkeypatch, 13000, gpus=1, version=version)
+    with pytest.raises(BackendError, match=rf"CuPy 14 or later, but {version}.*--upgrade"):
         find_backend("cupy")
 
 

@@ -1,4 +1,4 @@
-"""The emulation offers nothing that the installed CuPy lacks, so neither does nnx use any."""
+"""Every name and parameter of the emulation exists in the installed CuPy."""
 
 import inspect
 import re
@@ -49,7 +49,8 @@ def test_cupy_has_the_name_and_takes_the_same_arguments(path, fake):
         return
     if name == "__init__" and not hasattr(real, "__code__"):
         real, name = real_member(path[:-1]), path[-2]
-    ours, theirs = inspect.signature(fake).parameters.values(), parameters(real, name)
+    ours = inspect.signature(fake).parameters.values()
+    theirs = parameters(real, name)
     in_order = [p.name for p in ours if p.kind is p.POSITIONAL_OR_KEYWORD and p.name != "self"]
     assert in_order == theirs[: len(in_order)]
     assert {p.name for p in ours if p.kind is p.KEYWORD_ONLY} <= set(theirs)

@@ -49,7 +49,8 @@ def assert_took(steps, backend, state):
 
 @pytest.mark.parametrize("purpose", PURPOSES)
 def test_a_driver_with_no_memory_gives_the_same_error_and_no_half_step(emulated, machine, purpose):
-    state, done = first_state(emulated), int(purpose == "graph")  # the first step needs no graph
+    state = first_state(emulated)
+    done = 1 if purpose == "graph" else 0  # the first step needs no graph
     machine.starved, machine.capacity = {purpose}, 120 << 20
     with pytest.raises(BackendError, match=FULL):
         bound(emulated, counted, state)[0](X, repeat=3)
@@ -61,7 +62,7 @@ def test_a_driver_with_no_memory_gives_the_same_error_and_no_half_step(emulated,
 
 
 @pytest.mark.parametrize("purpose", PURPOSES)
-def test_the_driver_gets_what_the_pool_has_in_stock(emulated, machine, purpose):
+def test_the_pool_releases_its_cached_blocks_to_the_driver(emulated, machine, purpose):
     state = first_state(emulated)
     machine.starved, machine.capacity, machine.pool_has_stock = {purpose}, 120 << 20, True
     bound(emulated, counted, state)[0](X, repeat=3)

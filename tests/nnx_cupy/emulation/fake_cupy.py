@@ -80,7 +80,7 @@ standard_namespace = StandardNamespace()
 CARD = {"name": b"Emulated GPU", "major": 9, "minor": 0, "totalGlobalMem": 1 << 32}
 
 fake_cupy = Names(
-    __version__="0",
+    __version__="14.0.0",
     RawModule=RawModule,
     RawKernel=RawKernel,
     ndarray=arrays.ndarray,

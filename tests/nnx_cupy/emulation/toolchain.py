@@ -15,7 +15,7 @@ import pytest
 from tests.nnx_cupy.emulation.machine import machine
 
 HERE = Path(__file__).parent
-ARCHITECTURES = ("sm_80", "sm_90")
+ARCHITECTURES = ("sm_75", "sm_80", "sm_90")
 CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
 """What CuPy adds to the options of every module."""
 
