@@ -1,4 +1,4 @@
-"""The command line: run suites, print saved results, or write them into the manual."""
+"""The command line: run suites, count GPU launches, or write saved results into the manual."""
 
 import argparse
 import re
@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks import report, store, tables
 from benchmarks.cases import Case
 from benchmarks.race import ROOT, Arena, installed
-from benchmarks.suites import SUITES, on_backend
+from benchmarks.suites import LARGE_WORKLOADS, SUITES, WORKLOADS, on_backend
 from benchmarks.survey import survey
 
 NAMES = [*SUITES, "survey"]
@@ -19,7 +19,8 @@ NAMES = [*SUITES, "survey"]
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("suites", nargs="+", choices=[*NAMES, "report"], metavar="SUITE", help=f"{NAMES} or report")
+    choices = [*NAMES, "launches", "report"]
+    add("suites", nargs="+", choices=choices, metavar="SUITE", help=", ".join(choices))
     add("-k", "--only", default="", help="a regular expression for 'interface name dtype cores=N'")
     add("-c", "--contenders", default="", help="likewise for contenders; saved results fill in")
     add("--rounds", type=int, help="how many times the contenders take turns")
@@ -64,6 +65,13 @@ def run(arena: Arena, case: Case, options: argparse.Namespace) -> bool:
     return not errors
 
 
+def print_launches(pattern: str) -> None:
+    from benchmarks import launches  # which imports nnx; for the suites, only workers do
+
+    workloads = [*WORKLOADS.values(), *LARGE_WORKLOADS]
+    print(launches.table([case for case in workloads if re.search(pattern, label(case))]))
+
+
 def main() -> int:
     options = parse()
 
@@ -80,8 +88,12 @@ def main() -> int:
                 report.rewrite(ROOT / "docs" / "performance.md", results, options.seed)
                 report.plot(ROOT / "docs" / "performance.png", results)
                 continue
-            for case in [] if options.saved else cases_of(suite, options):
-                passed &= run(arena, case, options)
+            if suite == "launches":
+                print_launches(options.only)
+                continue
+            if not options.saved:
+                for case in cases_of(suite, options):
+                    passed &= run(arena, case, options)
             rows, peaks = saved(suite), tables.peaks_of(saved("peak"))
             table = tables.TABLES[suite](rows, peaks) if rows else "No results."
             print(f"\n## {suite} ({options.backend}, {options.precision})\n\n{table}\n", flush=True)

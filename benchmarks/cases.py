@@ -12,6 +12,10 @@ LEARNING_RATE = 1e-3
 CLIP_NORM = 1.0
 PROMPT_LENGTH = 1
 
+BASELINES = {"nnx-unfused": "Gain from fusion", "nnx-cpu": "Gain over CPU"}
+"""Forms of nnx that are timed beside it on a GPU, and the heading of each ratio. They are not
+peers, so they never set the lead."""
+
 
 @dataclass(frozen=True)
 class Case:
@@ -19,7 +23,7 @@ class Case:
     interface: str
     """The function of each contender's module that makes the job."""
     contenders: tuple[str, ...] = field(repr=False)
-    """The subject, then its peers, each as `library[-form]`."""
+    """The subject, then its peers and baselines, each as `library[-form]`."""
     network: Network | None = None
     batch: int = 1
     steps: int = 1
@@ -49,7 +53,13 @@ class Case:
     @property
     def flops(self) -> int:
         """Operations in the matrix products of a step of `fit` or `matmul`."""
-        return self.batch * (self.network.training_flops() if self.network else 2 * self.size**3)
+        if self.network:
+            return self.batch * self.network.training_flops()
+        return self.batch * 2 * self.size**3
+
+    @property
+    def peers(self) -> list[str]:
+        return [name for name in self.contenders[1:] if name not in BASELINES]
 
 
 class Job(NamedTuple):

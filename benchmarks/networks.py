@@ -64,7 +64,7 @@ class Network:
 
         def draw(name: str, shape: Shape) -> np.ndarray:
             if len(shape) == 1:
-                return np.full(shape, name.endswith("weight"), dtype)
+                return np.full(shape, 1 if name.endswith("weight") else 0, dtype)  # gain or bias
             values = rng.standard_normal(shape, dtype)
             values *= (math.prod(shape[:-1]) + shape[-1]) ** -0.5
             return values
@@ -74,30 +74,32 @@ class Network:
 
 def _footprint(layer: Layer, shape: Shape) -> Footprint:
     *lead, width = shape
-    places = math.prod(lead)
+    positions = math.prod(lead)
     match layer:
         case ("Dense", units):
-            return Footprint((*lead, units), _affine("", width, units), places * width * units)
+            return Footprint((*lead, units), _affine("", width, units), positions * width * units)
         case ("Conv2D", filters, size, 1, "same"):
             params = _affine("", size, size, width, filters)
-            return Footprint((*lead, filters), params, places * math.prod(params["weight"]))
+            return Footprint((*lead, filters), params, positions * math.prod(params["weight"]))
         case ("MaxPool2D", size):
             return Footprint((lead[0] // size, lead[1] // size, width), {})
         case ("Flatten",):
-            return Footprint((places * width,), {})
+            return Footprint((positions * width,), {})
         case ("Embedding", symbols, units):
             return Footprint((*shape, units), {"weight": (symbols, units)})
         case ("PositionEmbedding", length):
             return Footprint(shape, {"weight": (length, width)})
         case ("LSTM", units, True):
             params = _affine("", width, 4 * units) | {"recurrent_weight": (units, 4 * units)}
-            return Footprint((*lead, units), params, places * (width + units) * 4 * units)
+            return Footprint((*lead, units), params, positions * (width + units) * 4 * units)
         case ("TransformerBlock", _, hidden, True):
             params = _affine("attention_norm.", width) | _affine("hidden_norm.", width)
             for name in ("query", "key", "value", "output"):
                 params |= _affine(f"attention.{name}.", width, width)
             params |= _affine("expand.", width, hidden) | _affine("contract.", hidden, width)
-            return Footprint(shape, params, places * width * (4 * width + 2 * hidden + 2 * places))
+            return Footprint(
+                shape, params, positions * width * (4 * width + 2 * hidden + 2 * positions)
+            )
         case ("LayerNorm",) | ("BatchNorm",):
             return Footprint(shape, _affine("", width))
         case ("ReLU",) | ("Tanh",) | ("Dropout", _):
@@ -113,7 +115,7 @@ def mlp(
     *widths: int, activation: str = "ReLU", after: Layer = (), regression: bool = False
 ) -> Network:
     """Dense layers. The layer `after` follows each activation."""
-    between = [(activation,), *[after] * bool(after)]
+    between = [(activation,), after] if after else [(activation,)]
     hidden = [layer for units in widths[1:-1] for layer in [("Dense", units), *between]]
     runs = [(width, len(list(run))) for width, run in itertools.groupby(widths)]
     parts = [f"{width}×{n}" if n > 3 else "-".join([str(width)] * n) for width, n in runs]

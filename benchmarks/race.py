@@ -21,7 +21,7 @@ ROOT = Path(__file__).parent.parent
 RANKS = 2
 SAMPLE_SECONDS = 0.025
 FAR_BEHIND = 3
-"""A peer that is this many times slower than another, in a call of over 0.1 s, is timed no more."""
+"""A peer or baseline this much slower than a peer, in a call of over 0.1 s, gets one round."""
 
 
 @dataclass
@@ -54,8 +54,8 @@ class Settings(NamedTuple):
 
     def environment(self) -> dict[str, str]:
         # Settings that hold a library back, such as a forced BLAS kernel, are not passed on.
-        brakes = ("OPENBLAS_", "OMP_", "PYTHONDONTWRITEBYTECODE")
-        env = {k: v for k, v in os.environ.items() if not k.startswith(brakes)}
+        dropped = ("OPENBLAS_", "OMP_", "PYTHONDONTWRITEBYTECODE")
+        env = {k: v for k, v in os.environ.items() if not k.startswith(dropped)}
         if self.threads:
             env["OMP_NUM_THREADS"] = str(self.threads)
         if not self.cold:
@@ -114,13 +114,13 @@ class Arena(contextlib.AbstractContextManager):
         answers, calls = {}, {}
         # Idle MPI ranks spin, so they too get new processes in each round, and then end.
         fresh = case.clock != "warm" or any("-ranks" in name for name in case.contenders)
-        for turn in range(case.rounds):
+        for round_number in range(case.rounds):
             for name, result in results.items():
-                if result.error or (turn and _far_behind(case, name, results)):
+                if result.error or (round_number > 0 and _far_behind(case, name, results)):
                     continue
                 try:
                     with self._worker(case, name, fresh) as worker:
-                        if fresh or not turn:
+                        if fresh or round_number == 0:
                             answers[name], calls[name] = self._start(worker, case, name, result)
                         if case.clock == "warm":
                             seconds, calls[name] = _sample(worker, case, calls[name])
@@ -133,13 +133,16 @@ class Arena(contextlib.AbstractContextManager):
 
     def _start(self, worker: Worker, case: Case, name: str, result: Result) -> tuple[Any, int]:
         """Returns the contender's answers, and a guess at how many calls fill a sample."""
-        library, _, form = name.removesuffix("@1").partition("-")
+        library, form = library_and_form(name)
         start = worker.ask("start", case, library, form)
-        result.second, result.data, result.memory = start["second"], start["data"], start["memory"]
+        result.second = start["second"]
+        result.data = start["data"]
+        result.memory = start["memory"]
         result.compile = max(0.0, start["first"] - start["second"])
         result.answers = start["answers"].ravel().tolist() if start["answers"].size <= 2 else []
         if case.clock != "warm":
-            result.seconds.append(start["first"] + start["setup"] * (case.clock == "cold"))
+            setup = start["setup"] if case.clock == "cold" else 0.0
+            result.seconds.append(start["first"] + setup)
             return start["answers"], 0
         return start["answers"], math.ceil(SAMPLE_SECONDS / start["second"])
 
@@ -165,25 +168,26 @@ class Arena(contextlib.AbstractContextManager):
 def _sample(worker: Worker, case: Case, calls: int) -> tuple[float, int]:
     """Seconds per call, and the calls made. A sample that is too short mostly times waking up."""
     wanted = SAMPLE_SECONDS * (10 if case.busy else 1)
-    with _spinning(len(os.sched_getaffinity(0)) * case.busy):
+    with _all_cores_busy() if case.busy else contextlib.nullcontext():
         while (seconds := worker.ask("sample", calls)) * calls < wanted:
             calls = math.ceil(1.2 * wanted / seconds)
     return seconds, calls
 
 
 def _far_behind(case: Case, name: str, results: dict[str, Result]) -> bool:
-    peers = {n: min(r.seconds) for n, r in results.items() if r.seconds and n != case.contenders[0]}
-    if name not in peers or case.clock != "warm":
+    best = {other: min(result.seconds) for other, result in results.items() if result.seconds}
+    peers = [best[peer] for peer in case.peers if peer in best]
+    if name == case.contenders[0] or name not in best or not peers or case.clock != "warm":
         return False
-    return peers[name] > max(FAR_BEHIND * min(peers.values()), 0.1 / case.steps)
+    return best[name] > max(FAR_BEHIND * min(peers), 0.1 / case.steps)
 
 
 @contextlib.contextmanager
-def _spinning(count: int) -> Iterator[None]:
-    """Keep `count` cores busy, each with a process of its own."""
+def _all_cores_busy() -> Iterator[None]:
+    """Keep each core busy with a process of its own."""
     code = "import os; os.sched_setaffinity(0, [{}]); print(flush=True)\nwhile True: pass"
     with contextlib.ExitStack() as stack:
-        for core in sorted(os.sched_getaffinity(0))[:count]:
+        for core in sorted(os.sched_getaffinity(0)):
             command = [sys.executable, "-S", "-c", code.format(core)]
             spinner = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
             stack.callback(spinner.kill)
@@ -194,8 +198,10 @@ def _spinning(count: int) -> Iterator[None]:
 def check(case: Case, answers: dict[str, np.ndarray]) -> dict[str, str]:
     """What is wrong with each contender whose answers show that it did not do the job."""
     if case.interface == "matmul":
-        unit = np.finfo("float16" if case.precision == "tf32" else case.dtype).eps
-        limit = unit * (5 if unit > 1e-4 else 100)
+        if case.precision == "tf32" or case.dtype == "float16":  # both have a 10-bit mantissa
+            limit = 5 * np.finfo("float16").eps
+        else:
+            limit = 100 * np.finfo(case.dtype).eps
         return {
             n: f"relative error {a.max():.1e}" for n, a in answers.items() if not a.max() < limit
         }
@@ -218,9 +224,17 @@ def check(case: Case, answers: dict[str, np.ndarray]) -> dict[str, str]:
     return faults
 
 
+def library_and_form(contender: str) -> tuple[str, str]:
+    """The parts of `library[-form][@1]`. The suffix `@1` means one core."""
+    library, _, form = contender.removesuffix("@1").partition("-")
+    return library, form
+
+
 def installed(case: Case) -> list[str]:
     """The contenders whose library is there."""
-    libraries = {name: name.removesuffix("@1").partition("-")[0] for name in case.contenders}
-    return [
-        n for n, library in libraries.items() if library in ("nnx", "llvm") or find_spec(library)
-    ]
+    names = []
+    for name in case.contenders:
+        library, _ = library_and_form(name)
+        if library in ("nnx", "llvm") or find_spec(library):
+            names.append(name)
+    return names

@@ -1,5 +1,6 @@
 """Writes saved results into the marked blocks of a Markdown page, and draws its plot."""
 
+import contextlib
 import os
 import platform
 import re
@@ -18,9 +19,10 @@ def machine() -> str:
     flags = cpu.get("flags", "").split()
     vectors = [name for name in ("avx512f", "avx2") if name in flags][:1]
     model = [f"{key} {cpu[key]}" for key in ("cpu family", "model") if key in cpu]
-    versions = [
-        f"{d.name} {d.version}" for p in PACKAGES for d in [*metadata.distributions(name=p)][:1]
-    ]
+    versions = []
+    for package in PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions.append(f"{package} {metadata.version(package)}")
     return (
         f"{len(os.sched_getaffinity(0))} cores of {cpu.get('model name', platform.machine())} "
         f"({', '.join(model + vectors)}), {platform.system()}. "
@@ -33,7 +35,7 @@ def peer_wins(results: dict[str, list[Row]]) -> str:
     losses = [
         {
             "Suite": suite,
-            "Case": row.case.name + f", {row.case.dtype}" * (suite == "matmul"),
+            "Case": f"{row.case.name}, {row.case.dtype}" if suite == "matmul" else row.case.name,
             "Peer": row.fastest_peer,
             "Lead": tables.number(row.ratio, "×"),
         }
@@ -66,7 +68,7 @@ def plot(path: Path, results: dict[str, list[Row]]) -> None:
 
     training, peaks = results["training"], tables.peaks_of(results["peak"])
     dtypes = dict.fromkeys(row.case.dtype for row in results["matmul"])
-    panels = ["training"] * bool(training) + list(dtypes)
+    panels = ["training", *dtypes] if training else list(dtypes)
     if not panels:
         return
     figure = Figure(figsize=(4.2 * len(panels), 3.4), layout="constrained")

@@ -24,7 +24,7 @@ class Row(NamedTuple):
         result = self.results.get(name)
         if result is None or result.error:
             return math.nan
-        return (statistics.fmean if self.case.busy else min)(result.seconds)
+        return statistics.fmean(result.seconds) if self.case.busy else min(result.seconds)
 
     @property
     def subject(self) -> str:
@@ -32,14 +32,14 @@ class Row(NamedTuple):
 
     @property
     def fastest_peer(self) -> str:
-        peers = [name for name in self.results if name != self.subject and self.time(name) > 0]
+        peers = [name for name in self.case.peers if self.time(name) > 0]
         return min(peers, key=self.time, default="–")
 
     @property
     def ratio(self) -> float:
         """How many times faster the subject is than the fastest peer. NaN if that one failed."""
         best = self.time(self.fastest_peer)
-        failed = [r for name, r in self.results.items() if r.error and name != self.subject]
+        failed = [r for name, r in self.results.items() if r.error and name in self.case.peers]
         if any(seconds < best for result in failed for seconds in result.seconds):
             return math.nan
         return best / self.time(self.subject)

@@ -1,11 +1,12 @@
 """The fixed benchmarks, as lists of cases."""
 
+import itertools
 import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from benchmarks.cases import Case
+from benchmarks.cases import BASELINES, Case
 from benchmarks.networks import Network, cnn, gpt, lstm, mlp
 
 DTYPES = ("float32", "float64")
@@ -14,7 +15,7 @@ ON_GPU = ("nnx", "torch", "torch-graph", "jax-scan")
 
 
 def fitting(name: str, network: Network, batch: int, steps: int, **options: Any) -> Case:
-    peers = (*TORCH_AND_JAX, *["sklearn"] * network.plain)
+    peers = (*TORCH_AND_JAX, "sklearn") if network.plain else TORCH_AND_JAX
     return Case(name, "fit", ("nnx", *peers), network, batch, steps, **options)
 
 
@@ -54,24 +55,33 @@ def on_backend(cases: list[Case], backend: str, precision: str) -> list[Case]:
 
 
 def peak(gpu: bool) -> list[Case]:
-    settings = [(dtype, threads) for dtype in DTYPES for threads in (1, 0) if not gpu]
+    if gpu:
+        return []
     return [
         Case("FMA peak", "fma", ("llvm",), steps=10**10, dtype=dtype, threads=threads, rounds=5)
-        for dtype, threads in settings
+        for dtype in DTYPES
+        for threads in (1, 0)
     ]
 
 
 def matmul(gpu: bool) -> list[Case]:
     """Every size at each batch count that is not too much work. Eager nnx is NumPy or CuPy."""
     most_work, most_values = (2**37, 2**26) if gpu else (2**33, 2**22)
-    base = Case("", "matmul", ("nnx", "nnx-eager", "torch", "jax"), rounds=5)
-    return [
-        replace(base, name=f"{batch}×{size}×{size}", batch=batch, size=size, dtype=dtype)
-        for dtype in (*DTYPES, *["float16"] * gpu)
-        for size in (16, 32, 64, 128, 256, 512, 1024, 2048)
-        for batch in (1, 16, 1024 if gpu else 256)
-        if batch * size**3 <= most_work and batch * size**2 <= most_values
-    ]
+    dtypes = (*DTYPES, "float16") if gpu else DTYPES
+    sizes = (16, 32, 64, 128, 256, 512, 1024, 2048)
+    batches = (1, 16, 1024) if gpu else (1, 16, 256)
+    cases = []
+    for dtype, size, batch in itertools.product(dtypes, sizes, batches):
+        if batch * size**3 > most_work or batch * size**2 > most_values:
+            continue
+        contenders = ("nnx", "nnx-eager", "torch", "jax")
+        if gpu and dtype in DTYPES:  # the CPU backend does not compute in float16
+            contenders += ("nnx-cpu",)
+        name = f"{batch}×{size}×{size}"
+        cases.append(
+            Case(name, "matmul", contenders, batch=batch, size=size, dtype=dtype, rounds=5)
+        )
+    return cases
 
 
 def training(gpu: bool) -> list[Case]:
@@ -79,7 +89,7 @@ def training(gpu: bool) -> list[Case]:
         cases = [also_on_one_core(case, "torch", "jax-scan") for case in WORKLOADS.values()]
         return [replace(c, contenders=(*c.contenders, "torch-compile"), rounds=5) for c in cases]
     longer = [replace(case, steps=max(case.steps, 100)) for case in WORKLOADS.values()]
-    return [replace(case, contenders=ON_GPU) for case in longer + LARGE_WORKLOADS]
+    return [replace(case, contenders=(*ON_GPU, *BASELINES)) for case in longer + LARGE_WORKLOADS]
 
 
 def startup(gpu: bool) -> list[Case]:
@@ -90,7 +100,9 @@ def startup(gpu: bool) -> list[Case]:
 def features(gpu: bool) -> list[Case]:
     def tabular(name: str, after: tuple = (), **options: Any) -> Case:
         case = fitting(name, mlp(64, 128, 64, 10, after=after), 32, 500, **options)
-        peers = (*TORCH_AND_JAX, "jax-scan@1", *["sklearn"] * (name == "sample weights"))
+        peers = (*TORCH_AND_JAX, "jax-scan@1")
+        if case.feature == "weights":  # the only one of these that scikit-learn has
+            peers += ("sklearn",)
         return replace(case, contenders=ON_GPU if gpu else ("nnx", *peers))
 
     return [

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterable
 
-from benchmarks.cases import Case
+from benchmarks.cases import BASELINES, Case
 from benchmarks.store import Row
 
 Peaks = dict[tuple[str, int], float]
@@ -30,7 +30,7 @@ def number(value: float, unit: str = "") -> str:
     return (f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}") + unit
 
 
-def each(rows: list[Row], value: Callable[[Row, str], float]) -> list[Cells]:
+def by_contender(rows: list[Row], value: Callable[[Row, str], float]) -> list[Cells]:
     """A column for each contender."""
     names = dict.fromkeys(name for row in rows for name in row.case.contenders)
 
@@ -42,9 +42,18 @@ def each(rows: list[Row], value: Callable[[Row, str], float]) -> list[Cells]:
     return [{"Case": row.case.name} | {name: cell(row, name) for name in names} for row in rows]
 
 
+def ratios(row: Row) -> Cells:
+    """How many times faster the subject is than the fastest peer, and than each baseline."""
+    cells = {"Lead": number(row.ratio, "×")}
+    for name, heading in BASELINES.items():
+        if name in row.results:
+            cells[heading] = number(row.time(name) / row.time(row.subject), "×")
+    return cells
+
+
 def times(rows: list[Row], per_second: float = 1e6) -> list[Cells]:
-    cells = each(rows, lambda row, name: row.time(name) * per_second)
-    return [c | {"Lead": number(row.ratio, "×")} for c, row in zip(cells, rows, strict=True)]
+    cells = by_contender(rows, lambda row, name: row.time(name) * per_second)
+    return [record | ratios(row) for record, row in zip(cells, rows, strict=True)]
 
 
 def with_peak_share(cells: list[Cells], rows: list[Row], peaks: Peaks) -> list[Cells]:
@@ -68,8 +77,8 @@ def peak(rows: list[Row], _: Peaks) -> str:
 
 def matmul(rows: list[Row], peaks: Peaks) -> str:
     cells = [
-        {"dtype": row.case.dtype} | record | {"Lead": number(row.ratio, "×")}
-        for record, row in zip(each(rows, Row.gflops), rows, strict=True)
+        {"dtype": row.case.dtype} | record | ratios(row)
+        for record, row in zip(by_contender(rows, Row.gflops), rows, strict=True)
     ]
     return f"GFLOP/s:\n\n{markdown(with_peak_share(cells, rows, peaks))}"
 
@@ -81,9 +90,9 @@ def steps(rows: list[Row], peaks: Peaks) -> str:
 def startup(rows: list[Row], _: Peaks) -> str:
     compiling = [
         {name: cell for name, cell in record.items() if not name.startswith(("torch", "sklearn"))}
-        for record in each(rows, lambda row, name: row.results[name].compile)
+        for record in by_contender(rows, lambda row, name: row.results[name].compile)
     ]
-    memory = each(rows, lambda row, name: row.results[name].memory)
+    memory = by_contender(rows, lambda row, name: row.results[name].memory)
     return (
         f"Seconds from before the import to the end of the first epoch:\n\n"
         f"{markdown(times(rows, 1))}\n\n"
@@ -171,12 +180,12 @@ def survey(rows: list[Row], _: Peaks, only_losses: bool = False) -> str:
     )
     summary = []
     for interface in dict.fromkeys(interface_of(row.case) for row in rows):
-        ratios = [row.ratio for row in measured if interface_of(row.case) == interface]
+        leads = [row.ratio for row in measured if interface_of(row.case) == interface]
         drawn = sum(interface_of(row.case) == interface for row in rows)
         figures = {"Worst": min, "Geometric mean": statistics.geometric_mean, "Best": max}
         summary.append(
-            {"Interface": interface, "Cases": f"{len(ratios)} of {drawn}"}
-            | {name: number(figure(ratios), "×") for name, figure in figures.items() if ratios}
+            {"Interface": interface, "Cases": f"{len(leads)} of {drawn}"}
+            | {name: number(figure(leads), "×") for name, figure in figures.items() if leads}
         )
     return f"{cases}\n\n{markdown(summary)}"
 

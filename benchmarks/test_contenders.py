@@ -5,10 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks import tables, worker
 from benchmarks.networks import cnn, gpt, lstm, mlp
 from benchmarks.race import Arena, Result, check, installed
 from benchmarks.store import Row
-from benchmarks.suites import fitting
+from benchmarks.suites import SUITES, fitting
 
 CASES = [
     fitting("dense", mlp(5, 7, 6, 3), 9, 1),
@@ -43,6 +44,21 @@ def test_a_contender_that_learns_nothing_or_something_else_is_caught(losses):
     answers = {"nnx": losses, "torch": [1.0, 0.9], "jax": [1.01, 0.91]}
     faults = check(replace(CASES[0], steps=10), {k: np.array(v) for k, v in answers.items()})
     assert list(faults) == ["nnx"]
+
+
+def test_a_baseline_has_its_own_ratio_and_never_sets_the_lead():
+    seconds = {"nnx": 1.0, "nnx-unfused": 1.5, "nnx-cpu": 4.0, "torch": 8.0}
+    row = Row(SUITES["training"](gpu=True)[0], {k: Result([v]) for k, v in seconds.items()})
+    expected = {"Lead": "8.00×", "Gain from fusion": "1.50×", "Gain over CPU": "4.00×"}
+    assert tables.ratios(row) == expected
+
+
+def test_a_kernel_that_keeps_no_peak_memory_still_gives_times(tmp_path, monkeypatch):
+    (tmp_path / "status").write_text("VmRSS:\t1000 kB\n")
+    monkeypatch.setattr(worker, "STATUS", tmp_path / "status")
+    monkeypatch.setattr(worker, "CLEAR_REFS", tmp_path / "absent" / "clear_refs")
+    figures = worker.Session().start(replace(CASES[0], clock="cold"), "nnx", "eager")
+    assert figures["first"] > 0 and np.isnan(figures["memory"])
 
 
 def test_a_failed_peer_never_widens_the_lead():

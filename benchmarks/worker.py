@@ -1,6 +1,7 @@
 """The process in which one library is timed. It answers pickled requests on its standard input."""
 
 import importlib
+import math
 import os
 import pickle
 import re
@@ -15,6 +16,9 @@ import numpy as np
 from benchmarks.cases import Case, Job
 from benchmarks.data import Data, make_data
 
+STATUS = Path("/proc/self/status")
+CLEAR_REFS = Path("/proc/self/clear_refs")
+
 
 class Session:
     job: Job
@@ -23,8 +27,8 @@ class Session:
         """Set the job up and call it twice: once to compile, and once at full speed."""
         self.job = Job(lambda: None)  # frees the last job
         data = make_data(case)
-        if case.clock == "cold":
-            Path("/proc/self/clear_refs").write_text("5")  # forget the peak of making the data
+        if case.clock == "cold" and CLEAR_REFS.exists():
+            CLEAR_REFS.write_text("5")  # forget the peak of making the data
         before = megabytes("VmRSS")
         began = time.perf_counter()
         module = importlib.import_module(f"benchmarks.contenders.with_{library}")
@@ -60,15 +64,17 @@ class Session:
 
 def product_error(data: Data, product: np.ndarray) -> np.ndarray:
     """The relative error of a few matrices of `x @ y`, seen through a random vector."""
-    few = slice(None, None, -1 - len(product) // 4)
+    step = len(product) // 4 + 1
+    few = slice(None, None, -step)  # from the last one, which a wrong batch stride would miss
     probe = np.random.default_rng(0).standard_normal((product.shape[-1], 1))
     expected = data.x[few] @ (data.y[few] @ probe)
     return np.linalg.norm(product[few] @ probe - expected) / np.linalg.norm(expected)
 
 
 def megabytes(field: str) -> float:
-    status = Path("/proc/self/status").read_text()
-    return int(re.findall(rf"{field}:\s+(\d+)", status)[0]) * 1024 / 1e6
+    """A memory figure of this process, or NaN if the kernel has none: gVisor lacks VmHWM."""
+    match = re.search(rf"{field}:\s+(\d+)", STATUS.read_text())
+    return int(match[1]) * 1024 / 1e6 if match else math.nan
 
 
 def settle() -> None:
@@ -86,7 +92,8 @@ def serve(threads: int, ranks: int) -> None:
     comm = importlib.import_module("mpi4py.MPI").COMM_WORLD if ranks > 1 else None
     rank = comm.rank if comm else 0
     if threads:
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[rank * threads :][:threads])
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, cores[rank * threads : (rank + 1) * threads])
     session = Session()
     while True:
         request = pickle.load(sys.stdin.buffer) if rank == 0 else None

@@ -28,7 +28,8 @@ def place(case: Case, arrays: Any) -> Any:
     if case.on_gpu:
         precision = "tensorfloat32" if case.precision == "tf32" else "highest"
         jax.config.update("jax_default_matmul_precision", precision)
-        jax.config.update("jax_default_device", jax.devices("cuda")[int(case.backend[5:] or 0)])
+        number = int(case.backend.partition(":")[2] or 0)
+        jax.config.update("jax_default_device", jax.devices("cuda")[number])
     return jax.device_put(arrays, may_alias=False)
 
 
@@ -43,7 +44,7 @@ def norm(p: dict, prefix: str, x: Array, axis: int = -1) -> Array:
     return unit * p[f"{prefix}weight"] + p[f"{prefix}bias"]
 
 
-def lstm(p: dict, x: Array, memory: dict) -> Array:
+def lstm(p: dict, x: Array, cache: dict) -> Array:
     def step(state: tuple, from_x: Array) -> tuple:
         write, keep, new, read = jnp.split(from_x + state[0] @ p["recurrent_weight"], 4, axis=-1)
         c = jax.nn.sigmoid(keep) * state[1] + jax.nn.sigmoid(write) * jnp.tanh(new)
@@ -51,12 +52,12 @@ def lstm(p: dict, x: Array, memory: dict) -> Array:
         return (h, c), h
 
     zeros = jnp.zeros((len(x), len(p["recurrent_weight"])), x.dtype)
-    first = memory.get("state", (zeros, zeros))
-    memory["state"], hs = lax.scan(step, first, linear(p, "", x.swapaxes(0, 1)))
+    first = cache.get("state", (zeros, zeros))
+    cache["state"], hs = lax.scan(step, first, linear(p, "", x.swapaxes(0, 1)))
     return hs.swapaxes(0, 1)
 
 
-def block(p: dict, heads: int, x: Array, memory: dict, start: Any, context: int) -> Array:
+def block(p: dict, heads: int, x: Array, cache: dict, start: Any, context: int) -> Array:
     unit, length = norm(p, "attention_norm.", x), x.shape[1]
     q, k, v = (
         linear(p, f"attention.{name}.", unit).reshape(len(x), length, heads, -1).swapaxes(1, 2)
@@ -64,8 +65,8 @@ def block(p: dict, heads: int, x: Array, memory: dict, start: Any, context: int)
     )
     if length < context:  # generating, with a key-value cache
         empty = jnp.zeros((len(x), heads, context, k.shape[-1]), x.dtype)
-        k = memory["k"] = lax.dynamic_update_slice_in_dim(memory.get("k", empty), k, start, 2)
-        v = memory["v"] = lax.dynamic_update_slice_in_dim(memory.get("v", empty), v, start, 2)
+        k = cache["k"] = lax.dynamic_update_slice_in_dim(cache.get("k", empty), k, start, 2)
+        v = cache["v"] = lax.dynamic_update_slice_in_dim(cache.get("v", empty), v, start, 2)
     allowed = jnp.arange(context) <= start + jnp.arange(length)[:, None]
     weights = jax.nn.softmax(jnp.where(allowed, q @ k.mT * q.shape[-1] ** -0.5, -jnp.inf))
     x = x + linear(p, "attention.output.", (weights @ v).swapaxes(1, 2).reshape(x.shape))
@@ -73,7 +74,7 @@ def block(p: dict, heads: int, x: Array, memory: dict, start: Any, context: int)
     return x + linear(p, "contract.", hidden)
 
 
-def apply(case: Case, layer: Layer, p: dict, x: Array, memory: dict, start: Any, key: Any) -> Array:
+def apply(case: Case, layer: Layer, p: dict, x: Array, cache: dict, start: Any, key: Any) -> Array:
     match layer:
         case ("Dense", _):
             return linear(p, "", x)
@@ -103,19 +104,19 @@ def apply(case: Case, layer: Layer, p: dict, x: Array, memory: dict, start: Any,
         case ("PositionEmbedding", _):
             return x + lax.dynamic_slice_in_dim(p["weight"], start, x.shape[1])
         case ("LSTM", *_):
-            return lstm(p, x, memory)
+            return lstm(p, x, cache)
         case ("TransformerBlock", heads, *_):
-            return block(p, heads, x, memory, start, case.network.input_shape[0])
+            return block(p, heads, x, cache, start, case.network.input_shape[0])
     raise ValueError(layer)
 
 
 def forward(
-    case: Case, params: list, x: Array, key: Any = None, memory: list | None = None, start: Any = 0
+    case: Case, params: list, x: Array, key: Any = None, cache: list | None = None, start: Any = 0
 ) -> Array:
-    """When generating, each layer leaves in its dict of `memory` what its next call needs."""
+    """When generating, each layer leaves in its dict of `cache` what its next call needs."""
     for index, layer in enumerate(case.network.layers):
         own_key = jax.random.fold_in(key, index) if layer[0] == "Dropout" else None
-        x = apply(case, layer, params[index], x, memory[index] if memory else {}, start, own_key)
+        x = apply(case, layer, params[index], x, cache[index] if cache else {}, start, own_key)
     return x
 
 
@@ -238,9 +239,9 @@ def jacobian(case: Case, data: Data, form: str) -> Job:
 def generate(case: Case, data: Data, form: str) -> Job:
     def greedy(params: list, prompt: Array) -> Array:
         def step(carry: tuple, start: Any) -> tuple:
-            ids, memory = carry[0], [dict(part) for part in carry[1]]
-            ids = forward(case, params, ids, memory=memory, start=start)[:, -1:].argmax(-1)
-            return (ids, memory), ids[:, 0]
+            ids, cache = carry[0], [dict(part) for part in carry[1]]
+            ids = forward(case, params, ids, cache=cache, start=start)[:, -1:].argmax(-1)
+            return (ids, cache), ids[:, 0]
 
         carry, first = step((prompt, [{} for _ in params]), 0)
         _, rest = lax.scan(step, carry, PROMPT_LENGTH + jnp.arange(case.steps - 1))

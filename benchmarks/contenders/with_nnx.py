@@ -1,4 +1,7 @@
-"""nnx through its public interfaces: compiled, eager (`compile=False`), or on several ranks."""
+"""nnx through its public interfaces: compiled, eager (`compile=False`), or on several ranks.
+
+In a GPU case, the form `unfused` turns row-block fusion off, and `cpu` runs on the CPU backend.
+"""
 
 import importlib
 
@@ -9,17 +12,23 @@ from benchmarks.data import Data
 from nnx.backend import Backend, find_backend
 
 
-def backend_of(case: Case) -> Backend:
-    return find_backend(case.backend, **{"precision": "tf32"} if case.precision == "tf32" else {})
+def backend_of(case: Case, form: str) -> Backend:
+    if form == "cpu":
+        return find_backend("numpy")
+    options = {"precision": case.precision} if case.on_gpu else {}
+    backend = find_backend(case.backend, **options)
+    if form == "unfused":
+        backend.fuses_rows = False
+    return backend
 
 
-def built(case: Case, data: Data, form: str) -> "nnx.Model":
+def built(case: Case, data: Data, form: str = "", backend: Backend | None = None) -> "nnx.Model":
     clipping = {"clip_norm": CLIP_NORM} if case.feature == "clipping" else {}
     model = nnx.Model(
         [getattr(nnx, kind)(*arguments) for kind, *arguments in case.network.layers],
         loss=nnx.MeanSquaredError() if case.network.regression else nnx.CrossEntropy(),
         optimizer=nnx.Adam(LEARNING_RATE, **clipping),
-        backend=backend_of(case),
+        backend=backend or backend_of(case, form),
         dtype=case.dtype,
         seed=0,
         compile=form != "eager",
@@ -33,7 +42,7 @@ def built(case: Case, data: Data, form: str) -> "nnx.Model":
 
 def fit(case: Case, data: Data, form: str) -> Job:
     model = built(case, data, form)
-    x, y = map(backend_of(case).asarray, (data.x, data.y))  # the peers' data is on the device too
+    x, y = map(model.backend.asarray, (data.x, data.y))  # the peers' data is on the device too
     options = {"sample_weight": data.sample_weight, "validation_data": data.held_out}
     return Job(
         lambda: model.fit(x, y, epochs=1, batch_size=case.batch, progress=False, **options),
@@ -57,7 +66,8 @@ def evaluate(case: Case, data: Data, form: str) -> Job:
 
 
 def predictor(case: Case, data: Data, form: str) -> Job:
-    call, x = built(case, data, form).predictor(), data.x[0] if case.batch == 1 else data.x
+    call = built(case, data, form).predictor()
+    x = data.x[0] if case.batch == 1 else data.x
     return Job(lambda: call(x))
 
 
@@ -82,7 +92,7 @@ def save(case: Case, data: Data, form: str) -> Job:
 
 def load(case: Case, data: Data, form: str) -> Job:
     save(case, data, form).run()
-    backend = backend_of(case)
+    backend = backend_of(case, form)
     return Job(
         lambda: nnx.load(CHECKPOINT, backend=backend),
         read=lambda model: model.get_weights()["0.weight"],
@@ -100,7 +110,7 @@ grid_search = estimator
 
 
 def matmul(case: Case, data: Data, form: str) -> Job:
-    backend = backend_of(case)
+    backend = backend_of(case, form)
     a, b = backend.variable(data.x), backend.variable(data.y)
     job = Job(lambda: a @ b, read=backend.to_numpy, wait=lambda _: backend.synchronize())
     if form == "eager":
@@ -110,7 +120,8 @@ def matmul(case: Case, data: Data, form: str) -> Job:
         {},
         {"a": backend.spec(a), "b": backend.spec(b)},
     )
-    if case.on_gpu:  # a graph holds addresses, so other inputs would be copied in on each call
+    if case.on_gpu and form != "cpu":
+        # A graph holds addresses, so inputs that are not bound would be copied on each call.
         replay = program.bind({}, {"a": a, "b": b})
         return job._replace(run=lambda: replay()[0])
     run = program.bind({}, {})
