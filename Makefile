@@ -14,7 +14,8 @@ test: $(VENV)/has-test
 
 # Check and time the GPU backend. It installs nothing, since GPU hosts are often offline.
 gpu-check:
-	PYTHONPATH=.:backends $(PYTHON) -m tests.nnx_cupy.gpu_check $(PARTS) $(ARGS)
+	PYTHONPATH=".:backends$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(PYTHON) -m tests.nnx_cupy.gpu_check $(PARTS) $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

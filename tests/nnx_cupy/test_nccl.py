@@ -1,32 +1,46 @@
 """Ranks on GPUs train as one process does. Offline, CuPy's real binding calls a stand-in NCCL."""
 
-import os
 import re
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from nnx.errors import BackendError
+from tests.nnx_cupy.gpu_check import REFUSED_CAPTURE, environment
 
-ROOT = Path(__file__).parents[2]
+
+def run(*command):
+    return subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=250)
 
 
 def launch(ranks, *arguments):
-    mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec"
-    command = [mpiexec, "-n", str(ranks), sys.executable, "-m", "tests.nnx_cupy.ranks", *arguments]
-    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "backends")])}
-    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=250)
+    python = sys.executable, "-m", "tests.nnx_cupy.ranks"
+    return run("mpiexec", "-n", str(ranks), *python, *arguments)
+
+
+def assert_passed(done):
+    assert done.returncode == 0, done.stderr
+    assert "Traceback" not in done.stderr and REFUSED_CAPTURE not in done.stderr, done.stderr
 
 
 def assert_ranks_match(ranks, where):
     done = launch(ranks, where, "cupy")
-    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
-    said = re.findall(r"matches on GPU (\d+)", done.stdout)  # NCCL may print its own lines
-    assert sorted(map(int, said)) == list(range(ranks))
+    assert_passed(done)
+    gpus = re.findall(r"matches on GPU (\d+)", done.stdout)  # NCCL may print its own lines
+    assert sorted(map(int, gpus)) == list(range(ranks))
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        pytest.param("emulated", marks=pytest.mark.cuda_offline),
+        pytest.param("real", marks=pytest.mark.gpu),
+    ],
+)
+def test_an_all_reduce_without_mpi(where):
+    assert_passed(run(sys.executable, "-m", "tests.nnx_cupy.one_rank", where))
 
 
 @pytest.mark.cuda_offline

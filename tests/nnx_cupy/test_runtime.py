@@ -5,6 +5,7 @@ import itertools
 import signal
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from nnx.arrays import ANY_ROWS, Spec
 from nnx.backend import find_backend
 from nnx.errors import InputError
 from tests.nnx_cupy.emulation.fake_cupy import fake_cupy
+from tests.nnx_cupy.gpu_check import REFUSED_CAPTURE
 
 offline = pytest.mark.cuda_offline
 
@@ -32,6 +34,7 @@ def apply(xp, state, inputs):
 
 
 def bound(backend, step=descend, state=None):
+    """A run of `step` and its state: compiled with cuBLAS on a GPU, or eager on NumPy."""
     backend.library_work = 0
     state = state or {"w": backend.variable(W), "lr": backend.variable(np.float64(0.1))}
     specs = {name: backend.spec(x) for name, x in state.items()}
@@ -39,8 +42,11 @@ def bound(backend, step=descend, state=None):
     return make(step, specs, {"x": SPEC}).bind(state, {}), state
 
 
-def assert_follows_numpy(backend, story):
-    got, expected = ([*map(b.to_numpy, story(b))] for b in (backend, find_backend("numpy")))
+def assert_follows_numpy(backend, scenario):
+    """`scenario(backend)` yields arrays, which must be the same as on eager NumPy."""
+    got = [backend.to_numpy(array) for array in scenario(backend)]
+    reference = find_backend("numpy")
+    expected = [reference.to_numpy(array) for array in scenario(reference)]
     np.testing.assert_allclose(got, expected, atol=1e-12, equal_nan=False)
 
 
@@ -72,18 +78,18 @@ def test_a_learning_rate_frozen_at_capture_is_caught(emulated, monkeypatch):
 
 
 def test_results_are_fresh_and_can_be_fed_back(gpu):
-    def story(backend):
+    def scenario(backend):
         run, _ = bound(backend)
         results = [backend.asarray(X)]
         for _ in range(4):
             results += run(results[-1])
         return results
 
-    assert_follows_numpy(gpu, story)
+    assert_follows_numpy(gpu, scenario)
 
 
 def test_a_graph_outlasts_other_graphs_and_arrays(gpu):
-    def story(backend):
+    def scenario(backend):
         train, state = bound(backend)
         test, _ = bound(backend, apply, state)
         yield from (*train(X, repeat=2), *test(X, repeat=2))
@@ -94,7 +100,7 @@ def test_a_graph_outlasts_other_graphs_and_arrays(gpu):
         state["w"] = backend.variable(W)  # at another address
         yield from train(X, repeat=3)
 
-    assert_follows_numpy(gpu, story)
+    assert_follows_numpy(gpu, scenario)
 
 
 def test_one_run_reads_tables_at_any_address_and_of_any_length(gpu):
@@ -125,7 +131,7 @@ def test_threads_can_share_a_run(gpu):
 def test_work_stays_in_order_when_the_caller_changes_stream(gpu):
     import cupy
 
-    def story(backend):
+    def scenario(backend):
         run, state = bound(backend)
         streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(3)]
         for i, stream in enumerate(streams * 2):
@@ -133,7 +139,7 @@ def test_work_stays_in_order_when_the_caller_changes_stream(gpu):
                 run(X / (i + 1), repeat=2)
         yield state["w"]
 
-    assert_follows_numpy(gpu, story)
+    assert_follows_numpy(gpu, scenario)
 
 
 def test_host_arrays_of_any_size_and_layout_arrive_and_may_then_change(gpu):
@@ -154,7 +160,7 @@ def test_device_arrays_are_used_where_they_are(gpu):
     np.testing.assert_allclose(gpu.to_numpy(*bound(gpu, apply)[0](x.T)), np.tanh(X.T @ W))
 
 
-def test_a_dlpack_tensor_is_told_our_stream_and_not_copied(gpu):
+def test_a_dlpack_tensor_is_given_our_stream_and_not_copied(gpu):
     import cupy
 
     class Tensor:
@@ -162,13 +168,13 @@ def test_a_dlpack_tensor_is_told_our_stream_and_not_copied(gpu):
             return x.__dlpack_device__()
 
         def __dlpack__(self, **options):
-            told.append(options["stream"])
+            streams.append(options["stream"])
             return x.__dlpack__(**options)
 
-    x, told = gpu.asarray(X), []
+    x, streams = gpu.asarray(X), []
     with cupy.cuda.Stream(non_blocking=True) as stream:
         assert gpu.asarray(Tensor()).data.ptr == x.data.ptr
-    assert told == [stream.ptr]
+    assert streams == [stream.ptr]
 
 
 def test_a_tensor_that_cannot_be_exported_is_refused(gpu):
@@ -219,6 +225,44 @@ def test_ctrl_c_waits_for_the_end_of_a_step(gpu, monkeypatch):
     np.testing.assert_allclose(gpu.to_numpy(state["w"]), W - 0.1 * X.T @ np.tanh(X @ W))
 
 
+def assert_replays_a_graph(backend, monkeypatch):
+    """Once a step is a graph, the host no longer calls cuBLAS, and the results stay right."""
+    gemm = mock.Mock(wraps=backend.gpu.cublas.gemm)
+    monkeypatch.setattr(backend.gpu.cublas, "gemm", gemm)
+    run, state = bound(backend)
+    run(X, repeat=2)
+    assert gemm.called
+    gemm.reset_mock()
+    run(X, repeat=3)
+    assert not gemm.called, "the step was launched directly, not replayed as a CUDA graph"
+    expected = W
+    for _ in range(5):
+        expected = expected - 0.1 * X.T @ np.tanh(X @ expected)
+    np.testing.assert_allclose(backend.to_numpy(state["w"]), expected, atol=1e-12)
+
+
+def test_a_step_with_cublas_calls_is_captured_as_a_graph(gpu, monkeypatch):
+    assert_replays_a_graph(gpu, monkeypatch)
+
+
+@offline
+def test_a_refused_capture_fails_that_check(emulated, machine, monkeypatch):
+    machine.refuses_capture = True
+    with (
+        pytest.warns(RuntimeWarning, match=REFUSED_CAPTURE),
+        pytest.raises(AssertionError, match="launched directly"),
+    ):
+        assert_replays_a_graph(emulated, monkeypatch)
+
+
+@offline
+def test_a_refused_capture_names_the_launch_that_failed(emulated, machine):
+    machine.refuses_capture = True
+    launch = mock.Mock(side_effect=RuntimeError("not permitted while capturing"))
+    with emulated.active(), pytest.warns(RuntimeWarning, match="not permitted while capturing"):
+        assert emulated.gpu.capture([launch]) is None
+
+
 @offline
 def test_further_steps_are_one_graph_launch_each_and_nothing_else(emulated, machine):
     run, _ = bound(emulated)
@@ -251,7 +295,7 @@ def test_a_refused_capture_warns_once_and_gives_the_same_result(emulated, machin
         warnings.simplefilter("always")
         assert_follows_numpy(emulated, with_changing_rate)
         assert_follows_numpy(emulated, with_changing_rate)
-    assert ["refused to capture" in str(warning.message) for warning in caught] == [True]
+    assert [REFUSED_CAPTURE in str(warning.message) for warning in caught] == [True]
     assert not machine.counts["graph launches"]
 
 
