@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nnx.errors import InputError
-from nnx.settings import check_count, check_flag, check_number
+from nnx.validate import check_count, check_flag, check_number
 
 if TYPE_CHECKING:
     from nnx.model import Model

@@ -17,8 +17,8 @@ from nnx.kernels.primitives import Several, scan
 from nnx.layers.activations import Softmax
 from nnx.layers.embedding import Embedding, PositionEmbedding
 from nnx.network import Forward, Network, Probe
-from nnx.settings import check_count, check_number, refuse
 from nnx.stream import Stream
+from nnx.validate import check_count, check_number, refuse
 
 if TYPE_CHECKING:
     from nnx.model import Model

@@ -10,7 +10,7 @@ from nnx.arrays import Array, Namespace, Shape
 from nnx.errors import InputError
 from nnx.kernels import losses as kernels
 from nnx.kernels.activations import sigmoid, softmax
-from nnx.settings import check_count, check_number, is_built_in, refuse
+from nnx.validate import check_count, check_number, is_built_in, refuse
 
 
 class Loss(ABC):

@@ -18,7 +18,7 @@ from nnx.layers.containers import chain
 from nnx.layers.sequences import Masking
 from nnx.layers.shapes import Flatten, Reshape
 from nnx.layers.standardize import Standardize, scaling
-from nnx.settings import is_built_in
+from nnx.validate import is_built_in
 
 TARGETS = "targets"
 """The path of the variables that scale regression targets."""

@@ -12,8 +12,8 @@ from nnx.data import take_rows
 from nnx.errors import DivergenceError, InputError
 from nnx.layers.base import Backward, Layer, Pass, Scope
 from nnx.network import Forward, Network, prefixed, section
-from nnx.settings import check_count, is_built_in
 from nnx.step import output_step
+from nnx.validate import check_count, is_built_in
 
 if TYPE_CHECKING:
     from nnx.model import Model

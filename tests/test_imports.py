@@ -9,13 +9,13 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 BASE = ("nnx.arrays", "nnx.errors")
-MATHS = (*BASE, "nnx.settings", "nnx.kernels")
+MATHS = (*BASE, "nnx.validate", "nnx.kernels")
 
 # The parts of nnx that each part may import. Whatever is not listed sits on top of them all.
 MAY_IMPORT = {
     "nnx/arrays.py": (),
     "nnx/errors.py": (),
-    "nnx/settings.py": BASE,
+    "nnx/validate.py": BASE,
     "nnx/backend.py": BASE,
     "nnx/kernels": MATHS,
     "nnx/compiler": (*BASE, "nnx.compiler", "nnx.kernels.primitives"),

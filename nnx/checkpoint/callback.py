@@ -9,8 +9,8 @@ from nnx.callbacks import Best, Callback, Scores
 from nnx.checkpoint.description import describe
 from nnx.checkpoint.file import PathLike
 from nnx.model import Model
-from nnx.settings import check_count, refuse
 from nnx.state import export_settings
+from nnx.validate import check_count, refuse
 
 FIELD = re.compile(r"\{(\w+)(?::([^{}]*))?\}")
 

@@ -11,9 +11,9 @@ from nnx.errors import CheckpointError, InputError
 from nnx.layers.base import Backward, Initializer, Layer, Scope
 from nnx.layers.containers import as_layers
 from nnx.network import Forward, prefixed
-from nnx.settings import is_built_in
 from nnx.state import best_weights, row_shape
 from nnx.training.learner import first_memory
+from nnx.validate import is_built_in
 
 
 def check_sizes(settings: dict[str, Any], stored: Mapping[str, Spec], max_values: int) -> None:

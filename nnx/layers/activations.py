@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from nnx.arrays import Array
 from nnx.kernels import activations as kernels
 from nnx.layers.base import Backward, Layer, Scope, features, floating
-from nnx.settings import check_flag, check_number
+from nnx.validate import check_flag, check_number
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from nnx.layers.dropout import Dropout
 from nnx.layers.initializers import find_initializer
 from nnx.layers.norms import LayerNorm
 from nnx.layers.sequences import mask_of, refuse_stream, sequence
-from nnx.settings import check_count, check_flag, check_number, refuse
+from nnx.validate import check_count, check_flag, check_number, refuse
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from nnx.kernels.images import mirror, shift
 from nnx.layers.base import Backward, Layer, Scope
 from nnx.layers.dropout import random_key
 from nnx.layers.sliding import Sizes, check_sizes, spatial
-from nnx.settings import check_choice
+from nnx.validate import check_choice
 
 FLIPPED_AXES = {"horizontal": (2,), "vertical": (1,), "both": (1, 2)}
 

@@ -11,7 +11,7 @@ from nnx.arrays import Array
 from nnx.errors import InputError
 from nnx.kernels.random import fold
 from nnx.layers.base import Backward, Layer, Scope, floating
-from nnx.settings import check_choice, refuse
+from nnx.validate import check_choice, refuse
 
 
 def as_layer(item: Any) -> Layer:

@@ -11,7 +11,7 @@ from nnx.layers.base import Backward, Initializer, Layer, Scope
 from nnx.layers.initializers import find_initializer, zeros
 from nnx.layers.sequences import blank, mask_of, refuse_stream
 from nnx.layers.sliding import Padding, Sizes, check_padding, check_sizes, spatial, window_on
-from nnx.settings import check_count, check_flag, refuse
+from nnx.validate import check_count, check_flag, refuse
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from nnx.errors import InputError
 from nnx.kernels.dense import dense, dense_backward
 from nnx.layers.base import Backward, Initializer, Layer, Scope, features
 from nnx.layers.initializers import find_initializer, zeros
-from nnx.settings import check_count, check_flag, refuse
+from nnx.validate import check_count, check_flag, refuse
 
 
 @dataclass(frozen=True)

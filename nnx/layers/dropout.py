@@ -6,7 +6,7 @@ from nnx.arrays import Array
 from nnx.errors import InputError
 from nnx.kernels import random
 from nnx.layers.base import Backward, Layer, Scope, floating
-from nnx.settings import check_number
+from nnx.validate import check_number
 
 
 def random_key(scope: Scope) -> Array:

@@ -8,7 +8,7 @@ from nnx.kernels.embedding import embed, embed_backward, sinusoids, widen
 from nnx.layers.base import Backward, Initializer, Layer, Scope
 from nnx.layers.initializers import Normal, find_initializer
 from nnx.layers.sequences import blank, mask_of, sequence
-from nnx.settings import check_count, refuse
+from nnx.validate import check_count, refuse
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 from nnx.arrays import Shape
 from nnx.errors import InputError
 from nnx.layers.base import Initializer
-from nnx.settings import check_number
+from nnx.validate import check_number
 
 
 def fans(shape: Shape) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from nnx.kernels import norms
 from nnx.layers.base import Backward, Layer, Scope, features
 from nnx.layers.initializers import ones, zeros
 from nnx.layers.sequences import blank, mask_of
-from nnx.settings import check_flag, check_number
+from nnx.validate import check_flag, check_number
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from nnx.kernels.windows import Window
 from nnx.layers.base import Backward, Layer, Scope, floating
 from nnx.layers.sequences import blank, mask_of, refuse_stream
 from nnx.layers.sliding import Padding, Sizes, check_padding, check_sizes, spatial, window_on
-from nnx.settings import refuse
+from nnx.validate import refuse
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from nnx.layers.base import Backward, Layer, Scope
 from nnx.layers.containers import Parallel
 from nnx.layers.initializers import orthogonal, xavier, zeros
 from nnx.layers.sequences import blank, mask_of, refuse_stream, sequence
-from nnx.settings import check_count, check_flag, refuse
+from nnx.validate import check_count, check_flag, refuse
 
 
 @dataclass(frozen=True)

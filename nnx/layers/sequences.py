@@ -7,7 +7,7 @@ import numpy as np
 from nnx.arrays import Array
 from nnx.errors import InputError
 from nnx.layers.base import Backward, Layer, Scope, floating
-from nnx.settings import check_number
+from nnx.validate import check_number
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from nnx.arrays import Array, Shape
 from nnx.errors import InputError
 from nnx.layers.base import Backward, Layer, Scope
 from nnx.layers.sequences import refuse_stream
-from nnx.settings import refuse
+from nnx.validate import refuse
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from nnx.arrays import Array, Shape
 from nnx.errors import InputError
 from nnx.kernels.windows import Window
 from nnx.layers.base import Scope, floating
-from nnx.settings import refuse
+from nnx.validate import refuse
 
 Sizes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from nnx.arrays import Array, Arrays, Namespace
 from nnx.optim.schedules import Schedule
-from nnx.settings import check_flag, check_number, refuse
+from nnx.validate import check_flag, check_number, refuse
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from nnx.arrays import Array, Arrays, Namespace
 from nnx.optim.base import Optimizer
-from nnx.settings import check_flag, check_number, refuse
+from nnx.validate import check_flag, check_number, refuse
 
 
 def moments(params: Arrays, *names: str) -> Arrays:

@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from nnx.arrays import Array, Arrays, Namespace
-from nnx.settings import check_flag, check_number
+from nnx.validate import check_flag, check_number
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TypeAlias
 
 from nnx.arrays import Array, Namespace
-from nnx.settings import check_count, check_number, refuse
+from nnx.validate import check_count, check_number, refuse
 
 Schedule: TypeAlias = Callable[[Namespace, Array], Array]
 """`schedule(xp, step)` is the factor for `lr`. `step` is a floating-point array, 0 at first."""

@@ -11,13 +11,13 @@ from nnx.data import LARGEST, Examples, Schema, read_examples
 from nnx.errors import InputError
 from nnx.inference import Scorer
 from nnx.parallel import ALONE
-from nnx.settings import check_count, check_flag, check_number
 from nnx.training.batches import all_rows
 from nnx.training.classes import split, with_class_weights
 from nnx.training.identity import fingerprint, is_sharded
 from nnx.training.learner import Learner
 from nnx.training.scaling import chunks, measure
 from nnx.training.trainer import BatchTrainer, Trainer
+from nnx.validate import check_count, check_flag, check_number
 
 if TYPE_CHECKING:
     from nnx.model import Model
