@@ -4,10 +4,12 @@ import importlib.util
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
-from nnx_numpy.program import new_arena
+from nnx.compiler.scratch import Scratch
+from nnx_numpy import scratch
 
 settings.register_profile("nnx", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("nnx")
@@ -35,14 +37,25 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True, scope="session")
 def poisoned_scratch():
     """Compiled code that reads scratch memory before writing it gets NaN."""
+    borrow = Scratch.borrow
 
-    def poisoned(nbytes):
-        arena = new_arena(nbytes)
-        arena.fill(255)
-        return arena
+    def poisoned_borrow(self):
+        block = borrow(self)
+        if isinstance(block.memory, np.ndarray):
+            block.memory[: self.nbytes] = 255
+        return block
+
+    def poisoned_native_block(nbytes):
+        """Not the shared block, which holds the numbers of whichever step ran last."""
+        if nbytes > scratch.NATIVE_CALL_BYTES:
+            return None
+        block = scratch.NativeBlock(nbytes)
+        block.memory.fill(255)
+        return block
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("nnx_numpy.program.new_arena", poisoned)
+        patch.setattr(Scratch, "borrow", poisoned_borrow)
+        patch.setattr(scratch, "native_block", poisoned_native_block)
         yield
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from nnx.arrays import Shape
 from nnx.backend import Run
 from nnx_numpy.jit import compile_ir
+from nnx_numpy.scratch import NativeBlock
 from nnx_numpy.target import current_target
 from nnx_numpy.threads import NO_WORKERS, keep_for_ever, python_function
 
@@ -29,8 +30,9 @@ SOURCE = """
 ; NumPy's public PyArrayObject: data, rank, shape, strides, base, dtype, flags.
 %array = type {{ [{object_bytes} x i8], ptr, i32, ptr, ptr, ptr, ptr, i32 }}
 %tuple = type {{ [{tuple_bytes} x i8], [0 x ptr] }}
-; Busy, step, general, kept, arena, workers, ndarray, empty, output specs, two counts, inputs.
-%record = type {{ i64, ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr, i64, i64, [0 x %input] }}
+; Address of the arena's busy flag, step, general, kept, arena, workers, ndarray, empty,
+; output specs, two counts, inputs.
+%record = type {{ ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr, i64, i64, [0 x %input] }}
 ; Rank, shape, dtype.
 %input = type {{ i64, ptr, ptr }}
 
@@ -91,8 +93,9 @@ entry:
   %first = getelementptr %tuple, ptr %self, i64 0, i32 1, i64 0
   %holder = load ptr, ptr %first
   %data = getelementptr %array, ptr %holder, i64 0, i32 1
-  %busy = load ptr, ptr %data
-  %record = load %record, ptr %busy
+  %record_place = load ptr, ptr %data
+  %record = load %record, ptr %record_place
+  %busy = extractvalue %record %record, 0
   %inputs = extractvalue %record %record, 9
   %outputs = extractvalue %record %record, 10
   %arrays = add i64 %inputs, %outputs
@@ -111,7 +114,7 @@ check:
   %x = call ptr @word(ptr %args, i64 %i)
   %x_place = getelementptr %tuple, ptr %passed, i64 0, i32 1, i64 %i
   store ptr %x, ptr %x_place
-  %wanted = getelementptr %record, ptr %busy, i64 0, i32 11, i64 %i
+  %wanted = getelementptr %record, ptr %record_place, i64 0, i32 11, i64 %i
   %ndarray = extractvalue %record %record, 6
   %fits = call i1 @fits(ptr %x, ptr %wanted, ptr %ndarray)
   %next_i = add i64 %i, 1
@@ -191,15 +194,15 @@ def shortcut(
     kept: tuple[np.ndarray, ...],
     inputs: Sequence[tuple[Shape, np.dtype]],
     outputs: Sequence[tuple[Shape, np.dtype]],
-    arena: np.ndarray,
+    block: NativeBlock,
 ) -> Run:
     """`general`, which calls the one-threaded `step`, with a quicker way for its usual call."""
-    objects = (general, kept, arena, NO_WORKERS, np.ndarray, np.empty, tuple(outputs))
+    objects = (general, kept, block.memory, NO_WORKERS, np.ndarray, np.empty, tuple(outputs))
     shapes = [(np.array(shape, np.int64), dtype) for shape, dtype in inputs]
-    words = [0, ctypes.cast(step, ctypes.c_void_p).value, *map(id, objects)]
+    words = [block.busy.ctypes.data, ctypes.cast(step, ctypes.c_void_p).value, *map(id, objects)]
     words += [len(inputs), len(outputs)]
     words += [n for shape, dtype in shapes for n in (shape.size, shape.ctypes.data, id(dtype))]
     record = np.array(words, np.uint64)  # the %record above
     anything, address = ctypes.py_object, ctypes.c_void_p
     new_builtin = python_function("PyCFunction_NewEx", anything, address, anything, address)
-    return new_builtin(_method(), (record, objects, shapes), None)
+    return new_builtin(_method(), (record, objects, shapes, block), None)

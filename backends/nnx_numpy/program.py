@@ -14,8 +14,8 @@ from nnx.compiler.graph import Graph
 from nnx.compiler.lower import lower
 from nnx.compiler.plan import AllReduce, Plan
 from nnx.compiler.program import CACHED_PROGRAMS, check_argument, check_arguments, describe
-from nnx_numpy import threads
-from nnx_numpy.arrays import aligned_empty
+from nnx.compiler.scratch import Scratch
+from nnx_numpy import scratch, threads
 from nnx_numpy.calls import shortcut
 from nnx_numpy.codegen import Code, generate
 from nnx_numpy.crew import Crew
@@ -49,10 +49,6 @@ def compile_graph(graph: Graph, target: Target, thread_count: int) -> Compiled:
     )
 
 
-def new_arena(nbytes: int) -> np.ndarray:
-    return aligned_empty((nbytes,), "uint8")
-
-
 @dataclass(frozen=True)
 class NativeProgram:
     compiled: Compiled
@@ -74,7 +70,7 @@ class NativeProgram:
             if name not in fixed
         ]
         results = [(buffer.shape, np.dtype(buffer.dtype)) for buffer in plan.outputs]
-        arenas: list[np.ndarray] = []  # each caller takes one of its own
+        shared = Scratch(scratch.POOL, code.arena_bytes)
         crew = Crew(native, compiled.threads, code.cycles)
 
         def run(*inputs: np.ndarray, repeat: int = 1) -> tuple[np.ndarray, ...]:
@@ -88,22 +84,24 @@ class NativeProgram:
             if repeat < 1:
                 return ()
             outputs = [np.empty(shape, dtype) for shape, dtype in results]
+            block = shared.borrow()
             try:
-                arena = arenas.pop()
-            except IndexError:
-                arena = new_arena(code.arena_bytes)
-            if code.threaded:
-                crew(kept, (*given, *outputs, arena), repeat)
-            else:
-                native(kept, (*given, *outputs, arena, threads.NO_WORKERS), repeat)
-            arenas.append(arena)
+                if code.threaded:
+                    crew(kept, (*given, *outputs, block.memory), repeat)
+                else:
+                    native(kept, (*given, *outputs, block.memory, threads.NO_WORKERS), repeat)
+            finally:
+                block.lock.release()
             return tuple(outputs)
 
         has_tables = any(spec.shape[:1] == (ANY_ROWS,) for spec in self.inputs.values())
         if code.threaded or code.exchanges or fixed or has_tables:
             return run
+        block = scratch.native_block(code.arena_bytes)
+        if block is None:
+            return run
         inputs = [(shape, dtype) for _, _, shape, dtype in free]
-        return shortcut(run, native, kept, inputs, results, new_arena(code.arena_bytes))
+        return shortcut(run, native, kept, inputs, results, block)
 
     def explain(self) -> str:
         compiled = self.compiled
