@@ -13,6 +13,7 @@ import cupy
 import numpy as np
 
 from nnx.arrays import Array
+from nnx.compiler.scratch import ScratchPool
 from nnx_cupy.cublas import WORKSPACE_BYTES, Cublas
 from nnx_cupy.memory import is_full, report_out_of_memory, with_room
 from nnx_cupy.replay import Enqueue
@@ -28,6 +29,7 @@ class Gpu:
         self.number = number
         self._lock = threading.RLock()
         self._warned = False
+        self.scratch = ScratchPool(self._new_scratch)
         with report_out_of_memory(number), cupy.cuda.Device(number):  # a context takes memory
             self._last_work = _event()
             self._capture_stream = cupy.cuda.Stream(non_blocking=True)
@@ -60,6 +62,11 @@ class Gpu:
         A pool reuses memory at once on the stream that it came from, which need not be ours.
         """
         weakref.finalize(owner, self._last_work.synchronize).atexit = False
+
+    def _new_scratch(self, nbytes: int) -> Array:
+        memory = cupy.empty(nbytes, "uint8")
+        self.wait_before_freeing(memory)
+        return memory
 
     def upload(self, target: Array, values: np.ndarray, stream: Any) -> None:
         """Queue a copy between contiguous arrays. `values` may be changed on return.

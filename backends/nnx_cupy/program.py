@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import cupy
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from nnx.arrays import ANY_ROWS, Array, Arrays, Spec
 from nnx.compiler.plan import AllReduce, Buffer, Loop, Ref
 from nnx.compiler.program import check_argument
+from nnx.compiler.scratch import Block, Scratch
 from nnx_cupy.code import Code
 from nnx_cupy.codegen import OPTIONS
 from nnx_cupy.launches import Product
@@ -40,7 +42,7 @@ class CudaProgram:
 
 
 class CudaRun:
-    """Owns every array, other than the state and the inputs, that its graphs point to.
+    """Owns every array, other than state, inputs and scratch, that its graphs point to.
 
     A graph holds bare addresses. So each call looks up the graph for the addresses that its
     arrays have now, and small arrays pass through buffers of our own to keep those the same.
@@ -50,18 +52,15 @@ class CudaRun:
         self._program, self._state, self._fixed = program, state, fixed
         self._backend, self._code = backend, code = program.backend, program.code
         self._names = [name for name in program.inputs if name not in fixed]
-        self._replays: dict[tuple[int, ...], Replay] = {}
+        self._scratch = Scratch(backend.gpu.scratch, code.layout.nbytes)
+        # Graphs point into a block of scratch memory, so they go when it does.
+        self._replays: WeakKeyDictionary[Block, dict[tuple[int, ...], Replay]] = WeakKeyDictionary()
 
         module = cupy.RawModule(code=code.source, options=OPTIONS)
         self._functions = {
             key: with_room(module.get_function, name) for key, name in code.entries.items()
         }
-        scratch = cupy.empty(code.layout.nbytes, "uint8")
-        self._own = {
-            buffer: scratch[start : start + buffer.nbytes].view(buffer.dtype)
-            for buffer, start in code.layout.offsets.items()
-        }
-        self._own |= {buffer: backend.variable(x) for buffer, x in code.plan.constants.items()}
+        self._own = {buffer: backend.variable(x) for buffer, x in code.plan.constants.items()}
         # A single launch gains nothing from a graph, so it works on the caller's arrays.
         self._captures = code.launch_count > 1
         if self._captures:
@@ -80,7 +79,9 @@ class CudaRun:
             outputs = tuple(map(_allocate, plan.outputs))
             if not self._captures:
                 arrays.update(zip(plan.outputs, outputs, strict=True))
-            replay = self._replay(arrays)
+            block = self._scratch.borrow()  # this name keeps it alive, should its owner go
+            block.lock.release()  # `Gpu.active` already lets only one program run at a time
+            replay = self._replay(arrays, block)
             for _ in range(repeat):
                 replay()
             if self._captures:
@@ -103,16 +104,21 @@ class CudaRun:
                 arrays[buffer] = values
         return arrays
 
-    def _replay(self, arrays: dict[Buffer, Array]) -> Replay:
+    def _replay(self, arrays: dict[Buffer, Array], block: Block) -> Replay:
+        replays = self._replays.setdefault(block, {})
         key = tuple(array.data.ptr for array in arrays.values())
-        replay = self._replays.pop(key, None)
+        replay = replays.pop(key, None)
         if replay is None:
-            work = list(self._work(self._code.actions, self._own | arrays, ()))
+            scratch = {
+                buffer: block.memory[start : start + buffer.nbytes].view(buffer.dtype)
+                for buffer, start in self._code.layout.offsets.items()
+            }
+            work = list(self._work(self._code.actions, self._own | scratch | arrays, ()))
             self._rehearse(work)
             replay = Replay(work, self._backend.gpu.capture if self._captures else None)
-        self._replays[key] = replay
-        if len(self._replays) > REMEMBERED_REPLAYS:
-            del self._replays[next(iter(self._replays))]
+        replays[key] = replay
+        if len(replays) > REMEMBERED_REPLAYS:
+            del replays[next(iter(replays))]
         return replay
 
     def _rehearse(self, work: Sequence[Work]) -> None:
@@ -136,11 +142,13 @@ class CudaRun:
                 yield Work(functools.partial(action.group, flat), collective=True)
             else:
                 addresses = tuple(_address(ref, arrays, passes) for ref in action.refs)
-                spare = (
-                    isinstance(action, Product)
-                    and action.refs[action.gemm.c.arg].buffer in self._own
-                )
+                spare = isinstance(action, Product) and self._is_spare(action)
                 yield Work(self._launcher(action, addresses), spare_product=spare)
+
+    def _is_spare(self, product: Product) -> bool:
+        """Whether its result goes where nothing outlasts a step."""
+        result = product.refs[product.gemm.c.arg].buffer
+        return result in self._own or result in self._code.layout.offsets
 
     def _launcher(self, action: Any, addresses: tuple[int, ...]) -> Callable[[], None]:
         if isinstance(action, Product):

@@ -110,3 +110,30 @@ def test_a_runs_memory_goes_back_to_its_stream_only_after_work_on_others(emulate
     assert stream._pending
     del run
     assert not stream._pending
+
+
+@pytest.mark.parametrize("lengths", [(100, 99, 98), (98, 99, 100)])
+def test_programs_share_scratch_memory_and_give_it_back(emulated, machine, lengths):
+    def attention(xp, x):
+        return xp.tanh(x @ x.mT) @ x
+
+    def step(xp, state, inputs):
+        return {}, (attention(xp, inputs["x"]),)
+
+    xs = [np.random.default_rng(0).standard_normal((2, length, 2)) for length in lengths]
+    runs = [emulated.compile(step, {}, {"x": emulated.spec(x)}).bind({}, {}) for x in xs]
+    emulated.gpu.cublas  # noqa: B018 (its workspace stays)
+    gc.collect()
+    before, scores = machine.used, 2 * 100 * 100 * 8
+
+    def check(i):
+        for _ in range(3):  # launched directly, captured, and replayed
+            np.testing.assert_allclose(emulated.to_numpy(*runs[i](xs[i])), attention(np, xs[i]))
+
+    for i in (0, 1, 2, 0, 1, 2):
+        check(i)
+    one_block = max(run._code.layout.nbytes for run in runs)
+    assert scores <= one_block <= machine.used - before < 1.2 * one_block
+    runs[lengths.index(100)] = None  # the others' graphs point into its memory
+    assert machine.used - before < scores / 2
+    check(1)
