@@ -59,8 +59,8 @@ class Draw(random.Random):
 
     def training(self, kind: str, most_rows: int = 4096) -> Case:
         network = self.network(kind)
-        fitting_rows = int(MOST_FLOPS / network.training_flops())
-        batch = self.size(1, max(1, min(most_rows, fitting_rows)))
+        affordable_rows = int(MOST_FLOPS / network.training_flops())
+        batch = self.size(1, max(1, min(most_rows, affordable_rows)))
         weights = sum(math.prod(s) for part in network.footprints() for s in part.params.values())
         values = batch * sum(math.prod(part.output) for part in network.footprints())
         # Roughly what a step costs a peer, in operations: products, Adam, maps and overhead.
@@ -78,8 +78,8 @@ def survey(gpu: bool, seed: int, count: int) -> list[Case]:
             if index % len(SETTINGS) == 0:
                 settings = draw.sample(SETTINGS, len(SETTINGS))
             dtype, threads = settings[index % len(SETTINGS)]
-            case = _drawn(draw, interface, index)
-            names = tuple(name for name in case.contenders if _can(name, case, gpu))
+            case = _draw_case(draw, interface, index)
+            names = tuple(name for name in case.contenders if _supports(name, case, gpu))
             if gpu and interface == "fit":
                 names = ON_GPU
             if len(names) > 1:
@@ -89,14 +89,14 @@ def survey(gpu: bool, seed: int, count: int) -> list[Case]:
     return cases
 
 
-def _can(name: str, case: Case, gpu: bool) -> bool:
+def _supports(name: str, case: Case, gpu: bool) -> bool:
     if name in PLAIN_ONLY:
         return not gpu and (case.network is None or case.network.plain)
     # On a CPU, XLA runs a convolution some twenty times slower inside a loop than outside it.
     return name != "jax-scan" or case.network.layers[0][0] != "Conv2D"
 
 
-def _drawn(draw: Draw, interface: str, index: int) -> Case:
+def _draw_case(draw: Draw, interface: str, index: int) -> Case:
     if interface == "fit":
         return draw.training(TRAINING[index % len(TRAINING)])
     if interface == "matmul":

@@ -178,8 +178,9 @@ class Report:
         with self.log.open("a", encoding="utf-8") as log:
             log.write(f"{command}\n{output}\n")
         if output or table:
-            tail = "\n".join(["```text", command, *output.splitlines()[-LOG_LINES:], "```"])
-            self.sections.append(f"\n## {job.name}\n\n{table}\n\n{tail}")
+            tail = [] if table and verdict == "passed" else output.splitlines()[-LOG_LINES:]
+            body = "\n".join([table, "", "```text", command, *tail, "```"]).strip()
+            self.sections.append(f"\n## {job.name}\n\n{body}")
         self.write()
         print(f"{job.name}: {verdict}\n{table}".strip(), flush=True)
 

@@ -10,6 +10,7 @@ import functools
 import itertools
 import os
 import sys
+import weakref
 from collections import Counter
 from types import ModuleType
 
@@ -161,6 +162,9 @@ def _stub_cublas():
 
 def install():
     assert "cupy" not in sys.modules
+    # CuPy would call the stubs while Python tears them down, so leave just before that. Finalizers
+    # run in reverse order, so the toolchain's folder is still removed.
+    weakref.finalize(install, os._exit, 0)
     os.environ["CUPY_ACCELERATORS"] = ""  # CUB's prebuilt reductions would call CUDA directly
     from cupy_backends.cuda.api import driver, runtime
 

@@ -11,6 +11,7 @@ import pytest
 
 from benchmarks import launches, worker
 from benchmarks.__main__ import label
+from benchmarks.contenders.with_nnx import backend_of
 from benchmarks.networks import mlp
 from benchmarks.race import check as wrong_answers
 from benchmarks.race import library_and_form
@@ -79,6 +80,7 @@ while "quick | pass" not in open({str(tmp_path / "report.md")!r}).read():
     assert passed, report
 
 
+@pytest.mark.filterwarnings("ignore:\\s*nccl library could not be loaded")
 def test_a_job_whose_tools_are_missing_is_skipped_with_the_reason(tmp_path, monkeypatch):
     monkeypatch.delenv("NNX_DATA", raising=False)
     monkeypatch.setattr(gpu_check, "environment", lambda: os.environ | {"PATH": str(tmp_path)})
@@ -166,6 +168,13 @@ def test_every_form_of_nnx_does_a_gpu_case_and_only_cpu_stays_off_the_gpu(suite,
             answers[name] = worker.Session().start(case, library, form)["answers"]
             assert bool(machine.counts["uploads"]) == (form != "cpu")
     assert len(answers) == 3 and wrong_answers(case, answers) == {}
+
+
+@pytest.mark.cuda_offline
+def test_only_the_unfused_form_turns_fusion_off(machine):
+    case = replace(SMALL, backend="cupy")
+    assert not backend_of(case, "unfused").fuses_rows
+    assert backend_of(case, "").fuses_rows
 
 
 def test_racecheck_selects_our_kernels():
