@@ -18,14 +18,14 @@ MAY_IMPORT = {
     "nnx/validate.py": BASE,
     "nnx/backend.py": BASE,
     "nnx/kernels": MATHS,
-    "nnx/compiler": (*BASE, "nnx.compiler", "nnx.kernels.primitives"),
+    "nnx/compiler": (*BASE, "nnx.backend", "nnx.compiler", "nnx.kernels.primitives"),
     "nnx/layers": (*MATHS, "nnx.layers"),
     "nnx/optim": (*MATHS, "nnx.optim"),
     "nnx/losses.py": MATHS,
     "nnx/network.py": (*MATHS, "nnx.layers", "nnx.backend", "nnx.compiler.tracer"),
     "nnx/step.py": (*MATHS, "nnx.layers", "nnx.optim", "nnx.losses", "nnx.metrics", "nnx.network"),
     "backends/nnx_numpy": (*BASE, "nnx.backend", "nnx.compiler", "nnx_numpy"),
-    "backends/nnx_cupy": (*BASE, "nnx.backend", "nnx.compiler", "nnx_cupy"),
+    "backends/nnx_cupy": (*BASE, "nnx.backend", "nnx.compiler", "nnx.kernels", "nnx_cupy"),
 }
 
 

@@ -12,6 +12,8 @@ import nnx_cupy
 from nnx.arrays import DTYPES, Array, Arrays, Spec, Step
 from nnx.backend import Backend, Program, Run
 from nnx.compiler.blocking import Blocking
+from nnx.compiler.graph import Graph
+from nnx.compiler.guards import compile_guarded
 from nnx.compiler.program import check_argument
 from nnx.compiler.tracer import trace
 from nnx.errors import InputError
@@ -169,9 +171,11 @@ class CupyBackend(Backend):
         return _OnDevice(self, super().eager(step, state, inputs))
 
     def compile(self, step: Step, state: Mapping[str, Spec], inputs: Mapping[str, Spec]) -> Program:
-        graph = BLOCKING.apply(trace(step, state, inputs))
-        code = generate(graph, self.library_work, self.fuses_rows)
-        return CudaProgram(self, code, dict(state), dict(inputs))
+        def program(graph: Graph) -> Program:
+            code = generate(BLOCKING.apply(graph), self.library_work, self.fuses_rows)
+            return CudaProgram(self, code, dict(state), dict(inputs))
+
+        return compile_guarded(self, trace(step, state, inputs), program)
 
 
 def _is_cupy_sparse(values: Any) -> bool:

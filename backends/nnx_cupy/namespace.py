@@ -2,17 +2,35 @@
 
 from typing import Any
 
+import array_api_compat.cupy
 import cupy
-from array_api_compat import cupy as standard
 
-from nnx.arrays import Array, Shape
+from nnx.arrays import Array, Namespace, Shape
+from nnx.kernels.primitives import nan_or_raise, resolve_indices
+
+standard: Namespace = array_api_compat.cupy
 
 
 def __getattr__(name: str) -> Any:
     return getattr(standard, name)
 
 
-def nnx_scatter_add(indices: Array, values: Array, length: int) -> Array:
+def take(x: Array, indices: Array, /, *, axis: int | None = None) -> Array:
+    """As in compiled code. CuPy's own would wrap an index that is out of range."""
+    if axis is None:
+        x, axis = standard.reshape(x, (-1,)), 0
+    indices, valid = resolve_indices(standard, standard.asarray(indices), x.shape[axis])
+    later_axes = x.ndim - 1 - axis % x.ndim
+    valid = standard.reshape(valid, valid.shape + (1,) * later_axes)
+    return nan_or_raise(standard, standard.take(x, indices, axis=axis), valid)
+
+
+def take_along_axis(x: Array, indices: Array, /, *, axis: int = -1) -> Array:
+    indices, valid = resolve_indices(standard, indices, x.shape[axis])
+    return nan_or_raise(standard, standard.take_along_axis(x, indices, axis=axis), valid)
+
+
+def nnx_add_at(indices: Array, values: Array, length: int) -> Array:
     total = cupy.zeros((length, *values.shape[1:]), values.dtype)
     cupy.add.at(total, indices, values)
     return total

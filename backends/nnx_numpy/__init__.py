@@ -8,6 +8,8 @@ import numpy as np
 
 from nnx.arrays import Array, Arrays, Spec, Step
 from nnx.backend import Backend, Program
+from nnx.compiler.graph import Graph
+from nnx.compiler.guards import compile_guarded
 from nnx.compiler.program import check_argument
 from nnx.compiler.tracer import trace
 from nnx.errors import BackendError
@@ -65,10 +67,11 @@ class NumpyBackend(Backend):
         )
 
     def compile(self, step: Step, state: Mapping[str, Spec], inputs: Mapping[str, Spec]) -> Program:
-        graph, threads = trace(step, state, inputs), self.threads or available_threads()
-        return NativeProgram(
-            compile_graph(graph, current_target(), threads), dict(state), dict(inputs)
-        )
+        def program(graph: Graph) -> Program:
+            compiled = compile_graph(graph, current_target(), self.threads or available_threads())
+            return NativeProgram(compiled, dict(state), dict(inputs))
+
+        return compile_guarded(self, trace(step, state, inputs), program)
 
 
 def create(device: str | None, threads: int | None = None, **options: Any) -> NumpyBackend:

@@ -15,6 +15,7 @@ BLOCKING = Blocking(
     column_block=512,
     longest_product=2048,  # which also keeps a panel of one operand within a cache
     product_block=768,
+    longest_scatter=32768,  # float64 costs a third more, which ordinary batches are spared
 )
 
 SMALLEST_PRODUCT = 1 << 16

@@ -4,6 +4,8 @@ import functools
 import operator
 from collections.abc import Callable
 
+import numpy as np
+
 from nnx.compiler.ops import is_float, is_signed
 from nnx_numpy import functions
 from nnx_numpy.ir import Reg
@@ -25,11 +27,23 @@ def astype(x: Reg, dtype: str) -> Reg:
         return x.convert("fpext" if growth > 0 else "fptrunc", dtype)
     if is_float(dtype):
         return x.convert("sitofp" if is_signed(x.dtype) else "uitofp", dtype)
-    if is_float(x.dtype):  # out of range, the result is arbitrary but must be one value
-        whole = x.convert("fptosi" if is_signed(dtype) else "fptoui", dtype)
-        return x.fn.pure(f"freeze {whole}", dtype, x.lanes)
+    if is_float(x.dtype):
+        return _to_integer(x, dtype)
     extend = "sext" if is_signed(x.dtype) else "zext"
     return x.convert(extend if growth > 0 else "trunc" if growth else "bitcast", dtype)
+
+
+def _to_integer(x: Reg, dtype: str) -> Reg:
+    """NaN, or a value that does not fit, becomes the integer that is furthest from 0.
+
+    LLVM leaves that undefined, but two kernels that check and use one index must agree on it.
+    """
+    limits = np.iinfo(dtype)
+    below_top = x < float(limits.max + 1)
+    if is_signed(dtype):
+        fits = (x >= float(limits.min)) & below_top
+        return x.fn.select(fits, x.convert("fptosi", dtype), limits.min)
+    return x.fn.select((x > -1.0) & below_top, x.convert("fptoui", dtype), limits.max)
 
 
 def _widen_half(x: Reg) -> Reg:

@@ -16,8 +16,9 @@ def __getattr__(name: str) -> Any:
     return value
 
 
-def nnx_scatter_add(indices: np.ndarray, values: np.ndarray, length: int) -> np.ndarray:
-    total = np.zeros((length, width := values.shape[1]), values.dtype)
+def nnx_add_at(indices: np.ndarray, values: np.ndarray, length: int) -> np.ndarray:
+    width = values.shape[1]
+    total = np.zeros((length, width), values.dtype)
     places = indices.astype(np.intp)[:, None] * width + np.arange(width)
     np.add.at(total.reshape(-1), places.reshape(-1), values.reshape(-1))  # quick only when flat
     return total

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 from nnx.compiler import build
-from nnx.compiler.graph import Graph, Node
+from nnx.compiler.graph import Graph, Node, node
 from nnx.compiler.indexing import cuts_along
 from nnx.compiler.rewrite import rewrite
 
@@ -30,6 +30,11 @@ class Blocking:
     """A matrix product with more terms is split."""
     product_block: int
     """About the block of a split product. One with a large result takes longer blocks."""
+    longest_scatter: int | None = None
+    """A float32 scatter-add of more rows sums in float64, since all may go to one index.
+
+    None leaves it to the backend's kernel.
+    """
 
     def apply(self, graph: Graph) -> Graph:
         """`graph` with every long reduction and product split, in loops too."""
@@ -48,6 +53,11 @@ class Blocking:
                 # This keeps the partial results smaller than the operands.
                 block = max(self.product_block, 2 * min(x.shape[-2:]))
                 return self.split_product(x, min(block, terms // 2))
+        if x.op == "scatter_add" and x.dtype == "float32" and self.longest_scatter is not None:
+            indices, values = x.inputs
+            if indices.size > self.longest_scatter:
+                wide = node(x.op, (indices, build.astype(values, "float64")), x.shape, "float64")
+                return build.astype(wide, x.dtype)
         return x
 
     def split_reduction(self, x: Node, block: int) -> Node:

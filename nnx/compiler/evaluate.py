@@ -108,6 +108,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "scatter_add": lambda e, x, ids, values: primitives.scatter_add(e.xp, ids, values, x.shape[0]),
     "scan": _Evaluator.scan,
     "item": lambda e, x, results: results[x.attr],
+    "guard": lambda e, x, a, condition: primitives.guard(e.xp, a, condition),
     "all_reduce": lambda e, x, a: primitives.all_reduce(e.xp, a, x.attr),
 }
 """For each operation, `(evaluator, node, *operands' values) -> the node's value`."""

@@ -2,6 +2,7 @@
 
 from nnx.arrays import ANY_ROWS
 from nnx.compiler.graph import Graph
+from nnx.compiler.guards import without_guards
 from nnx.compiler.lower import lower
 from nnx.compiler.memory import pack
 
@@ -17,7 +18,7 @@ def planned_bytes(graph: Graph) -> int:
     A backend's own choices add to it: on a GPU, a library's product is stored before the
     operations that follow it. An eager run fuses nothing, and can take several times as much.
     """
-    plan = lower(graph)
+    plan = lower(without_guards(graph))
     inputs = [buffer for buffer in plan.inputs if buffer.shape[:1] != (ANY_ROWS,)]
     given = sum(buffer.nbytes for buffer in (*inputs, *plan.outputs, *plan.constants))
     return given + pack(plan.actions, plan.given, alignment=1).nbytes

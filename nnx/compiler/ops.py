@@ -51,6 +51,7 @@ KINDS: dict[str, Kind] = {
     "scatter_add": "assemble",  # (int64 indices that are in range, values)
     "scan": "control",  # (*carry, *xs, *captured); attr: a graph.Scan
     "item": "control",  # attr: which of a scan's (*carry, *ys)
+    "guard": "control",  # (x, a boolean scalar): x, or an IndexError; guards.py removes it
     "all_reduce": "control",  # attr: the process group
 }
 

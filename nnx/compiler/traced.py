@@ -1,5 +1,7 @@
 """The traced array, which records operations instead of doing them."""
 
+import functools
+import importlib
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -13,15 +15,15 @@ from nnx.errors import TraceError
 EAGER_REMEDY = "or pass compile=False to run eagerly"
 
 
-def _namespace() -> Any:
-    from nnx.compiler import namespace  # which imports this module
-
-    return namespace
+@functools.cache
+def namespace() -> Any:
+    """The tracing namespace, which imports this module."""
+    return importlib.import_module("nnx.compiler.namespace")
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., "Traced"]:
     def method(*operands: Any) -> "Traced":
-        return getattr(_namespace(), name)(*(operands[::-1] if reflected else operands))
+        return getattr(namespace(), name)(*(operands[::-1] if reflected else operands))
 
     return method
 
@@ -58,14 +60,14 @@ class Traced:
 
     @property
     def T(self) -> "Traced":
-        return _namespace().permute_dims(self, range(self.ndim)[::-1])
+        return namespace().permute_dims(self, range(self.ndim)[::-1])
 
     @property
     def mT(self) -> "Traced":
-        return _namespace().matrix_transpose(self)
+        return namespace().matrix_transpose(self)
 
     def __array_namespace__(self, api_version: str | None = None) -> Any:
-        return _namespace()
+        return namespace()
 
     def __repr__(self) -> str:
         return f"Traced({self.node.dtype}{list(self.shape)})"
@@ -82,7 +84,7 @@ class Traced:
             raise IndexError(f"too many indices for an array of shape {self.shape}")
         if not all(k is None or k is ... or isinstance(k, int | np.integer | slice) for k in keys):
             if all(map(_holds_integers, keys)):
-                return _namespace().take_at(self, keys)
+                return namespace().take_at(self, keys)
             raise TraceError(
                 "a traced array cannot be indexed by a mask, or by an array beside a slice; "
                 f"use xp.take or xp.where, {EAGER_REMEDY}"

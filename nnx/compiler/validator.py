@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from nnx.arrays import DTYPES, Shape
+from nnx.arrays import ANY_ROWS, DTYPES, Shape
 from nnx.compiler import ops
+from nnx.compiler.bounds import bounds
 from nnx.compiler.graph import Graph, Node, Scan, window_positions
 
 TESTING = False
@@ -151,6 +152,8 @@ def _matmul(x: Node) -> None:
 
 def _indices(indices: Node, length: int) -> None:
     _require(indices.dtype == "int64", "indices must be int64")
+    if length != ANY_ROWS:
+        _require(bounds(indices).within(0, length - 1), "indices must be provably in range")
 
 
 def _take(x: Node) -> None:
@@ -199,6 +202,12 @@ def _item(x: Node) -> None:
     _result_is(x, *types[x.attr])
 
 
+def _guard(x: Node) -> None:
+    value, condition = _operands(x, 2)
+    _require(_types([condition]) == [((), "bool")], "the condition must be a boolean scalar")
+    _result_is(x, value.shape, value.dtype)
+
+
 def _all_reduce(x: Node) -> None:
     (source,) = _operands(x, 1)
     _require(callable(x.attr), "expected a process group")
@@ -223,5 +232,6 @@ CHECKS: dict[str, Callable[[Node], None]] = {
     "scatter_add": _scatter_add,
     "scan": _scan,
     "item": _item,
+    "guard": _guard,
     "all_reduce": _all_reduce,
 }

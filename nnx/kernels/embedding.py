@@ -11,8 +11,7 @@ from nnx.kernels.sums import as_rows
 def embed(xp: Namespace, table: Array, ids: Array) -> Array:
     """table (length, width), ids (...) -> y (..., width).
 
-    An id that names no row gives NaN. Left alone, it would raise on one device, wrap round on
-    another, and read stray memory in compiled code.
+    An id that names no row gives NaN on every backend. Unlike an index, it may not be negative.
     """
     rows, known = _rows(xp, ids, table.shape[0])
     y = xp.where(known[:, None], xp.take(table, rows, axis=0), math.nan)
@@ -48,4 +47,6 @@ def _rows(xp: Namespace, ids: Array, length: int) -> tuple[Array, Array]:
     known = (ids >= 0) & (ids < length)
     if xp.isdtype(ids.dtype, "real floating"):
         known = known & (ids == xp.floor(ids))
+        ids = xp.astype(xp.where(known, ids, -1), xp.int32)
+        known = (ids >= 0) & (ids < length)  # of integers, from which the compiler proves the range
     return xp.astype(xp.where(known, ids, 0), xp.int32), known

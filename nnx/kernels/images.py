@@ -26,6 +26,6 @@ def shift(xp: Namespace, x: Array, down: Array, right: Array) -> Array:
     row, i, j = (xp.arange(n, dtype=xp.int32, device=x.device) for n in (rows, height, width))
     i, j = (i - down[:, None])[:, :, None], (j - right[:, None])[:, None, :]
     inside = (i >= 0) & (i < height) & (j >= 0) & (j < width)
-    source = xp.where(inside, (row[:, None, None] * height + i) * width + j, 0)
+    source = xp.clip((row[:, None, None] * height + i) * width + j, 0, pixels - 1)
     moved = xp.take(xp.reshape(x, (pixels, channels)), xp.reshape(source, (pixels,)), axis=0)
     return xp.where(inside[..., None], xp.reshape(moved, x.shape), 0.0)

@@ -1,11 +1,13 @@
 """The few operations that the Array API lacks.
 
 Each is defined here in standard operations. A namespace that can do better, as the compiler's
-can, offers a function of the same name with the prefix `nnx_`.
+can, offers a function of the same name with the prefix `nnx_`. One that can add to
+rows in place offers `nnx_add_at`, a plain `scatter_add` for indices that are in range.
 """
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -13,6 +15,11 @@ from nnx.arrays import Array, Namespace, Shape
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Several = tuple[Array, ...]
+
+LONGEST_SCATTER = 4096
+"""The most rows that an eager scatter-add sums in one run in its own precision."""
+
+OUT_OF_RANGE = "an index is out of range in xp.take, xp.take_along_axis, x[indices] or scatter_add"
 
 
 def primitive(definition: Function) -> Function:
@@ -24,9 +31,54 @@ def primitive(definition: Function) -> Function:
     return cast(Function, dispatch)
 
 
+def resolve_indices(xp: Namespace, indices: Array, length: int) -> tuple[Array, Array]:
+    """Indices from 0 to `length - 1`, and whether each given one named an element.
+
+    Negative indices count from the end. One that is out of range becomes 0.
+    """
+    if xp.iinfo(indices.dtype).max < length:
+        indices = xp.astype(indices, xp.int32 if length < 2**31 else xp.int64)
+    if xp.isdtype(indices.dtype, "signed integer"):
+        indices = xp.where(indices < 0, indices + length, indices)
+    valid = (indices >= 0) & (indices < length)
+    return xp.where(valid, indices, 0), valid
+
+
+def nan_or_raise(xp: Namespace, values: Array, valid: Array) -> Array:
+    """`values`, with NaN wherever its index was not `valid`. Other dtypes raise an IndexError."""
+    if xp.isdtype(values.dtype, "real floating"):
+        return xp.where(valid, values, math.nan)
+    return guard(xp, values, xp.all(valid))
+
+
+@primitive
+def guard(xp: Namespace, x: Array, in_range: Array) -> Array:
+    """`x`, unless the boolean scalar `in_range` is false, which raises an IndexError."""
+    if not in_range:
+        raise IndexError(OUT_OF_RANGE)
+    return x
+
+
 @primitive
 def scatter_add(xp: Namespace, indices: Array, values: Array, length: int) -> Array:
-    """Add row i of `values` (n, width) to row `indices[i]` of zeros (length, width)."""
+    """Add row i of `values` (n, width) to row `indices[i]` of zeros (length, width).
+
+    Negative indices count from the end. One that is out of range puts NaN in the result.
+    """
+    indices, valid = resolve_indices(xp, indices, length)
+    return _scatter_in_range(xp, indices, nan_or_raise(xp, values, valid[:, None]), length)
+
+
+def _scatter_in_range(xp: Namespace, indices: Array, values: Array, length: int) -> Array:
+    count = indices.shape[0]
+    if add_at := getattr(xp, "nnx_add_at", None):
+        if count > LONGEST_SCATTER and values.dtype in (xp.float16, xp.float32):
+            return xp.astype(add_at(indices, xp.astype(values, xp.float64), length), values.dtype)
+        return add_at(indices, values, length)
+    if count > LONGEST_SCATTER:  # by halves, since a namespace may have no float64
+        half = count // 2
+        first = _scatter_in_range(xp, indices[:half], values[:half, :], length)
+        return first + _scatter_in_range(xp, indices[half:], values[half:, :], length)
     rows = xp.arange(length, dtype=indices.dtype, device=indices.device)
     return xp.astype(rows[:, None] == indices[None, :], values.dtype) @ values
 

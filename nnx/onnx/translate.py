@@ -141,6 +141,12 @@ def _scatter_add(w: Writer, x: FreeNode) -> str:
     return w("ScatterElements", zeros, places, values, reduction="add")
 
 
+def _guard(w: Writer, x: FreeNode) -> str:
+    """ONNX cannot assert, but a runtime refuses to gather element 1 of a stack of one."""
+    value, holds = _operands(w, x)
+    return w("Gather", w("Unsqueeze", value, w.constant([0])), w.cast(w("Not", holds), "int64"))
+
+
 def _scan(w: Writer, x: FreeNode) -> str:
     """Returns the stem of the results' names, to which `item` adds a number."""
     loop, bodies = x.nodes[0].attr, [node.attr.body for node in x.nodes]
@@ -188,6 +194,7 @@ RULES: dict[str, Callable[[Writer, FreeNode], str]] = {
     "take": lambda w, x: w("Gather", *_operands(w, x), axis=x.attr),
     "concat": lambda w, x: w("Concat", *_operands(w, x), axis=x.attr),
     "scatter_add": _scatter_add,
+    "guard": _guard,
     "scan": _scan,
     "item": lambda w, x: f"{_operands(w, x)[0]}_{x.attr}",
 }

@@ -63,6 +63,18 @@ def running_sum(xp, start, xs):
     return scan(xp, lambda c, x: ((xp.tanh(c[0] + x[0] * start),), c), (start,), (xs,))[0][0]
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_inlining_random_graphs(seed):
+    state, inputs = map(specs, arrays(seed, "float64"))
+    graph = trace(random_step(seed), state, inputs)
+
+    def inlined(xp, state, inputs):
+        updates, outputs = evaluate(xp, graph, state.values(), inputs.values())
+        return dict(zip(state, updates, strict=True)), outputs
+
+    assert trace(inlined, state, inputs) == graph
+
+
 def test_inlining_gives_the_same_graph():
     given = np.zeros(3), np.zeros((4, 3))
     graph = graph_of(running_sum, *given)

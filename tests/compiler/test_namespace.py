@@ -190,11 +190,6 @@ def test_expressions(name):
     assert_matches_eager(EXPRESSIONS[name], X, Y, tolerance=1e-14)
 
 
-def test_an_index_out_of_range_stays_inside_the_array():
-    (got,) = call(lambda xp, x, i: xp.take(x, i), np.arange(5.0), np.array([10**12, -(10**12)]))
-    assert got.tolist() == [4, 0]
-
-
 def test_a_narrow_index_does_not_overflow():
     table = RNG.standard_normal((129, 256))
     (got,) = call(lambda xp, x, i: xp.take(x, i, axis=0), table, np.array([128], "int16"))

@@ -45,6 +45,8 @@ BROKEN = [
     ("should be", node("max", (X,), (4,), F, (0,))),
     ("do not fit", node("matmul", (X, X), (4, 3), F)),
     ("int64", node("take", (X, IDS), (4, 3), F, 0)),
+    ("provably", node("take", (X, build.astype(IDS, "int64")), (4, 3), F, 0)),
+    ("boolean scalar", node("guard", (IDS, IDS), (4,), "int32")),
     ("add up", node("concat", (X, X), (9, 3), F, 0)),
     ("should be", node("scatter_add", (ZEROS, X), (2, 4), F)),
     ("without `item`", node("bitwise_and", (LOOP, LOOP), (), "bool")),

@@ -129,3 +129,15 @@ def test_structure_holds_at_other_batch_sizes(name):
 def test_what_cannot_follow_the_batch_size_is_refused(function):
     with pytest.raises(TraceError, match="free batch axis"):
         translated(function, Spec((3,), "float64"))
+
+
+def test_an_index_out_of_range_gives_nan_or_an_error():
+    def lookup(dtype):
+        return translated(
+            lambda xp, ids: xp.take(xp.arange(3, dtype=dtype) + 5, ids), Spec((), "int64")
+        )
+
+    np.testing.assert_array_equal(lookup("float32")(np.array([-1, 7])), [7, np.nan])
+    assert lookup("int32")(np.array([-1, 0])).tolist() == [7, 5]
+    with pytest.raises(Exception, match="out of data bounds"):
+        lookup("int32")(np.array([-1, 7]))

@@ -7,6 +7,7 @@ import numpy as np
 from nnx.arrays import DTYPES
 from nnx.compiler.namespace.creation import *  # noqa: F403
 from nnx.compiler.namespace.elementwise import *  # noqa: F403
+from nnx.compiler.namespace.indexing import *  # noqa: F403
 from nnx.compiler.namespace.manipulation import *  # noqa: F403
 from nnx.compiler.namespace.primitives import *  # noqa: F403
 from nnx.compiler.namespace.reductions import *  # noqa: F403

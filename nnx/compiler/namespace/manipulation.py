@@ -1,17 +1,14 @@
-"""Traced functions that rearrange, join and pick elements."""
+"""Traced functions that rearrange and join elements."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from nnx.arrays import ANY_ROWS, Shape
+from nnx.arrays import Shape
 from nnx.compiler import build
-from nnx.compiler.graph import Node, node
-from nnx.compiler.namespace.creation import arange, asarray, zeros_like
-from nnx.compiler.namespace.elementwise import clip, where
+from nnx.compiler.namespace.creation import arange, zeros_like
+from nnx.compiler.namespace.elementwise import where
 from nnx.compiler.traced import Traced, as_node, common_dtype
 
 Axes = int | Sequence[int]
@@ -122,47 +119,3 @@ def tril(x: Traced, /, *, k: int = 0) -> Traced:
 
 def triu(x: Traced, /, *, k: int = 0) -> Traced:
     return where(arange(x.shape[-2])[:, None] + k <= arange(x.shape[-1]), x, zeros_like(x))
-
-
-def _in_range(indices: Traced, length: int) -> Node:
-    """Indices that count from the end if negative, and can never reach outside the array."""
-    if indices.dtype.kind not in "iu":
-        raise TypeError(f"indices must be integers, not {indices.dtype}")
-    indices = asarray(indices, dtype="int64")
-    if length == ANY_ROWS:
-        return indices.node
-    return clip(where(indices < 0, indices + length, indices), 0, length - 1).node
-
-
-def take(x: Traced, indices: Traced, /, *, axis: int | None = None) -> Traced:
-    if axis is None:
-        return take(reshape(x, (-1,)), indices, axis=0)
-    axis, indices = normalize_axis_index(axis, x.ndim), asarray(indices)
-    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    if 0 in shape:
-        return Traced(build.full(0, shape, x.dtype.name))
-    if x.shape[axis] == 0:
-        raise IndexError("cannot take from an empty axis")
-    operands = as_node(x), _in_range(indices, x.shape[axis])
-    return Traced(node("take", operands, shape, x.dtype.name, axis))
-
-
-def take_along_axis(x: Traced, indices: Traced, /, *, axis: int = -1) -> Traced:
-    axis = normalize_axis_index(axis, x.ndim)
-    if indices.ndim != x.ndim:
-        raise ValueError(f"take_along_axis: indices {indices.shape} do not fit shape {x.shape}")
-    flat = asarray(0)
-    for a, length in enumerate(x.shape):
-        position = reshape(arange(length), (-1,) + (1,) * (x.ndim - a - 1))
-        position = Traced(_in_range(indices, length)) if a == axis else position
-        flat = flat + position * math.prod(x.shape[a + 1 :])
-    return take(x, flat)
-
-
-def take_at(x: Traced, indices: Sequence[Any]) -> Traced:
-    """`x[i, j, ...]`, where integers or arrays of them index the leading axes."""
-    leading, rest = x.shape[: len(indices)], x.shape[len(indices) :]
-    row = asarray(0)
-    for index, length in zip(indices, leading, strict=True):
-        row = row * length + Traced(_in_range(asarray(index), length))
-    return take(reshape(x, (math.prod(leading), *rest)), row, axis=0)

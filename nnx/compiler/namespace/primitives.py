@@ -1,11 +1,10 @@
-"""The traced forms of the operations in `nnx.kernels.primitives`."""
+"""The traced forms of the operations in `nnx.kernels.primitives`, but for indexing."""
 
 from collections.abc import Callable, Hashable, Sequence
 
 from nnx.arrays import Shape
 from nnx.compiler import build
 from nnx.compiler.graph import Node, node, window_positions
-from nnx.compiler.namespace.manipulation import _in_range
 from nnx.compiler.namespace.reductions import sum
 from nnx.compiler.traced import Traced, as_node
 from nnx.errors import TraceError
@@ -19,15 +18,6 @@ def check_unchanged(what: str, old: Node, new: Node) -> None:
             f"{what} is {old.dtype} {old.shape}, but its next value is {new.dtype} {new.shape}; "
             "keep the shape and the dtype from one step to the next"
         )
-
-
-def nnx_scatter_add(indices: Traced, values: Traced, length: int) -> Traced:
-    if values.ndim != 2 or indices.shape != values.shape[:1]:
-        raise ValueError(f"scatter_add: indices {indices.shape} do not fit values {values.shape}")
-    shape, dtype = (int(length), values.shape[1]), values.dtype.name
-    if values.size == 0 or length == 0:
-        return Traced(build.full(0, shape, dtype))
-    return Traced(node("scatter_add", (_in_range(indices, shape[0]), values.node), shape, dtype))
 
 
 def nnx_column_sums(x: Traced) -> Traced:

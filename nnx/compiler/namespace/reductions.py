@@ -92,8 +92,9 @@ def _first(extreme: str, x: Traced, axis: int | None, keepdims: bool) -> Traced:
     count = _count(x, axis)
     shape = tuple(n if a in _axes(x, axis) else 1 for a, n in enumerate(x.shape))
     position = reshape(arange(count, dtype="int32" if count < 2**31 else "int64"), shape)
-    found = (x == _reduce(extreme, x, axis, True)) | isnan(x)
-    return asarray(min(where(found, position, count), axis=axis, keepdims=keepdims), dtype="int64")
+    is_extreme = (x == _reduce(extreme, x, axis, True)) | isnan(x)
+    candidates = where(is_extreme, position, count - 1)  # all in range, so `take` need not check
+    return asarray(min(candidates, axis=axis, keepdims=keepdims), dtype="int64")
 
 
 def argmax(x: Traced, /, *, axis: int | None = None, keepdims: bool = False) -> Traced:
