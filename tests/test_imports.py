@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "nnx/losses.py": MATHS,
     "nnx/network.py": (*MATHS, "nnx.layers", "nnx.backend", "nnx.compiler.tracer"),
     "nnx/step.py": (*MATHS, "nnx.layers", "nnx.optim", "nnx.losses", "nnx.metrics", "nnx.network"),
-    "backends/nnx_numpy": (*BASE, "nnx.backend", "nnx.compiler", "nnx_numpy"),
+    "backends/nnx_numpy": (*BASE, "nnx.backend", "nnx.compiler", "nnx.signals", "nnx_numpy"),
     "backends/nnx_cupy": (*BASE, "nnx.backend", "nnx.compiler", "nnx.kernels", "nnx_cupy"),
 }
 

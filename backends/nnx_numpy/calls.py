@@ -9,15 +9,14 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import llvmlite.binding as llvm
 import numpy as np
 
 from nnx.arrays import Shape
 from nnx.backend import Run
-from nnx_numpy.jit import compile_ir
+from nnx_numpy.jit import add_python_symbols, address_of, compile_ir, keep_for_ever, python_function
 from nnx_numpy.scratch import NativeBlock
 from nnx_numpy.target import current_target
-from nnx_numpy.threads import NO_WORKERS, keep_for_ever, python_function
+from nnx_numpy.threads import NO_WORKERS
 
 FASTCALL_WITH_KEYWORDS = 0x82
 
@@ -173,18 +172,18 @@ general:
 @functools.cache
 def _method() -> ctypes.Array:
     """CPython's `PyMethodDef` for the native function: name, code, flags and docstring."""
-    for name in PYTHON_API:
-        llvm.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
+    add_python_symbols(*PYTHON_API)
     source = SOURCE.format(
         object_bytes=object.__basicsize__,
         type_offset=object.__basicsize__ - 8,
         tuple_bytes=tuple.__basicsize__,
         spare_words=tuple.__basicsize__ // 8 + 2,
     )
-    engine, title = compile_ir(source, current_target()), ctypes.create_string_buffer(b"run")
-    code = engine.get_function_address("nnx_call")
-    method = (ctypes.c_void_p * 4)(ctypes.addressof(title), code, FASTCALL_WITH_KEYWORDS, None)
-    keep_for_ever((engine, title, method))
+    code = compile_ir(source, current_target(), ["nnx_call"])
+    name = ctypes.create_string_buffer(b"run")
+    fields = ctypes.addressof(name), code.addresses["nnx_call"], FASTCALL_WITH_KEYWORDS, None
+    method = (ctypes.c_void_p * 4)(*fields)
+    keep_for_ever((code, name, method))
     return method
 
 
@@ -199,7 +198,7 @@ def shortcut(
     """`general`, which calls the one-threaded `step`, with a quicker way for its usual call."""
     objects = (general, kept, block.memory, NO_WORKERS, np.ndarray, np.empty, tuple(outputs))
     shapes = [(np.array(shape, np.int64), dtype) for shape, dtype in inputs]
-    words = [block.busy.ctypes.data, ctypes.cast(step, ctypes.c_void_p).value, *map(id, objects)]
+    words = [block.busy.ctypes.data, address_of(step), *map(id, objects)]
     words += [len(inputs), len(outputs)]
     words += [n for shape, dtype in shapes for n in (shape.size, shape.ctypes.data, id(dtype))]
     record = np.array(words, np.uint64)  # the %record above

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from nnx.compiler.caching import cached_property
 from nnx.compiler.loops import Kernel
 from nnx.compiler.memory import Layout, pack
 from nnx.compiler.plan import Action, AllReduce, Buffer, Call, Loop, Plan, Ref, flatten
@@ -172,7 +173,7 @@ class _Driver:
         """The arena, the mailboxes or the exchange."""
         return _data(place.passed, len(self.plan.inputs + self.plan.outputs) + i)
 
-    @functools.cached_property
+    @cached_property
     def _positions(self) -> dict[Buffer, tuple[bool, int]]:
         """Whether each given buffer is kept, and where in its tuple."""
         plan = self.plan

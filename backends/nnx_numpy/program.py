@@ -19,7 +19,7 @@ from nnx_numpy import scratch, threads
 from nnx_numpy.calls import shortcut
 from nnx_numpy.codegen import Code, generate
 from nnx_numpy.crew import Crew
-from nnx_numpy.jit import compile_ir
+from nnx_numpy.jit import MachineCode, compile_ir
 from nnx_numpy.locality import BLOCKING, with_partial_sums
 from nnx_numpy.target import Target
 
@@ -33,8 +33,8 @@ class Compiled(NamedTuple):
     code: Code
     threads: int
     run: Callable[[tuple[np.ndarray, ...], tuple[np.ndarray, ...], int], None]
-    engine: Any
-    """Owns the machine code."""
+    machine_code: MachineCode
+    """Keeps `run` valid."""
 
 
 @functools.lru_cache(CACHED_PROGRAMS)
@@ -43,10 +43,9 @@ def compile_graph(graph: Graph, target: Target, thread_count: int) -> Compiled:
     code = generate(plan, target, thread_count)
     if code.threaded:
         threads.link()
-    engine = compile_ir(code.source, target)
-    return Compiled(
-        graph, plan, code, thread_count, RUN(engine.get_function_address("run")), engine
-    )
+    machine_code = compile_ir(code.source, target, ["run"])
+    run = RUN(machine_code.addresses["run"])
+    return Compiled(graph, plan, code, thread_count, run, machine_code)
 
 
 @dataclass(frozen=True)

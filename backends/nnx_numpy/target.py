@@ -7,6 +7,7 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 
 from nnx.errors import BackendError
+from nnx.signals import signals_held
 
 
 class Target(NamedTuple):
@@ -45,7 +46,9 @@ def current_target() -> Target:
 
 @functools.cache
 def _host() -> Target:
-    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    with signals_held():  # as jit.py explains
+        triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+        features = llvm.get_host_cpu_features()
     vector_bytes = 64 if features.get("avx512vl") else 32 if features.get("avx2") else 16
     registers = 16 if triple.startswith("x86") and vector_bytes < 64 else 32
-    return Target(triple, llvm.get_host_cpu_name(), features.flatten(), vector_bytes, registers)
+    return Target(triple, cpu, features.flatten(), vector_bytes, registers)

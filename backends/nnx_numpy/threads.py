@@ -11,15 +11,12 @@ import functools
 import math
 import os
 import threading
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-import llvmlite.binding as llvm
 import numpy as np
 
 from nnx_numpy.arrays import aligned_empty
-from nnx_numpy.jit import compile_ir
+from nnx_numpy.jit import add_python_symbols, add_symbol, compile_ir, keep_for_ever, python_function
 from nnx_numpy.target import Target, current_target
 
 IDLE, POSTED, RUNNING, AWAITED, ASLEEP = range(5)
@@ -166,24 +163,14 @@ def source(target: Target) -> str:
     )
 
 
-def python_function(name: str, result: type | None, *params: type) -> Callable[..., Any]:
-    return ctypes.PYFUNCTYPE(result, *params)((name, ctypes.pythonapi))
-
-
-def keep_for_ever(thing: object) -> None:
-    """Workers go on using their code and mailboxes even while Python shuts down."""
-    python_function("Py_IncRef", None, ctypes.py_object)(thing)
-
-
 @functools.cache
 def link() -> int:
     """Make `nnx_share` known to generated code, and return the address of the workers' loop."""
-    for name in ("PyThread_acquire_lock", "PyThread_release_lock"):
-        llvm.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
-    engine = compile_ir(source(current_target()), current_target())
-    keep_for_ever(engine)
-    llvm.add_symbol("nnx_share", engine.get_function_address("nnx_share"))
-    return engine.get_function_address("nnx_work")
+    add_python_symbols("PyThread_acquire_lock", "PyThread_release_lock")
+    code = compile_ir(source(current_target()), current_target(), ["nnx_share", "nnx_work"])
+    keep_for_ever(code)
+    add_symbol("nnx_share", code.addresses["nnx_share"])
+    return code.addresses["nnx_work"]
 
 
 class Pool:

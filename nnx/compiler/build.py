@@ -1,5 +1,6 @@
 """Makes graph nodes, simplifying as it goes: constants fold, and idle operations vanish."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -17,6 +18,12 @@ RIGHT_IDENTITY = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1, "floor_di
 _loop_depth = ContextVar("loop_depth", default=0)
 
 
+@functools.lru_cache(256)
+def dtype_name(dtype: Any) -> str:
+    """NumPy works a name out anew each time, which would be much of the time of a trace."""
+    return np.dtype(dtype).name
+
+
 def placeholder(name: str, shape: Shape, dtype: str) -> Node:
     """An argument of a graph or of a loop's body."""
     return node("input", (), shape, dtype, name)
@@ -28,7 +35,7 @@ def full(value: Any, shape: Shape, dtype: str) -> Node:
 
 
 def literal(values: np.ndarray) -> Node:
-    dtype = values.dtype.name
+    dtype = dtype_name(values.dtype)
     if values.size <= 1:
         return full(values.item() if values.size else 0, values.shape, dtype)
     return node("literal", (), values.shape, dtype, values.astype(dtype, copy=False).tobytes())

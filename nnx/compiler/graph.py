@@ -3,10 +3,10 @@
 import math
 import os
 import threading
+import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -47,7 +47,14 @@ class Node:
         return f"<{self.op} {self.dtype}{list(self.shape)}>"
 
 
-_nodes: WeakValueDictionary[Hashable, Node] = WeakValueDictionary()
+class _Entry(weakref.ref[Node]):
+    __slots__ = ("key",)
+    key: Hashable
+
+
+# Not a WeakValueDictionary, whose callback is Python code in which a Ctrl-C would be swallowed.
+_nodes: dict[Hashable, _Entry] = {}
+_dead: list[_Entry] = []
 _lock = threading.RLock()
 
 
@@ -68,10 +75,24 @@ def node(op: str, inputs: Iterable[Node], shape: Shape, dtype: str, attr: Hashab
     """
     key = (op, tuple(inputs), shape, dtype, attr)
     with _lock:
-        found = _nodes.get(key)
-        if found is None:
-            found = _nodes[key] = Node(*key, KINDS[op], math.prod(shape))
-    return found
+        entry = _nodes.get(key)
+        x = entry() if entry else None
+        if x is None:
+            _forget_dead_nodes()
+            x = Node(*key, KINDS[op], math.prod(shape))
+            entry = _Entry(x, _dead.append)
+            entry.key = key
+            _nodes[key] = entry
+    return x
+
+
+def _forget_dead_nodes() -> None:
+    """A key holds its node's operands, so dropping one may add those to the list."""
+    while _dead:
+        entry = _dead.pop()
+        if _nodes.get(entry.key) is entry:
+            del _nodes[entry.key]
+        del entry
 
 
 def without_reshape(x: Node) -> Node:

@@ -1,12 +1,12 @@
 """The loop IR that every code generator reads: one nest of loops around scalar operations."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from nnx.arrays import Shape
+from nnx.compiler.caching import cached_property
 from nnx.compiler.ops import REDUCTIONS
 
 

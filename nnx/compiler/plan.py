@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from nnx.arrays import Shape
+from nnx.compiler.caching import cached_property
 from nnx.compiler.graph import Node
 from nnx.compiler.loops import Kernel
 

@@ -147,10 +147,10 @@ class Traced:
 def as_node(x: Any, dtype: Any = None) -> Node:
     """The node of a traced array, or of host values, which become constants of the graph."""
     if isinstance(x, Traced):
-        return x.node if dtype is None else build.astype(x.node, np.dtype(dtype).name)
+        return x.node if dtype is None else build.astype(x.node, build.dtype_name(dtype))
     with np.errstate(over="ignore"):
         values = np.asarray(x, dtype)
-    if values.dtype.name not in DTYPES:
+    if build.dtype_name(values.dtype) not in DTYPES:
         raise TraceError(f"expected real numbers or an array of them, got {x!r}")
     return build.literal(values)
 
