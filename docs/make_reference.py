@@ -17,7 +17,7 @@ SECTIONS = {
     "Losses and metrics": ("nnx.losses", "nnx.metrics"),
     "Optimizers and schedules": ("nnx.optim",),
     "Callbacks": ("nnx.callbacks",),
-    "Serving": ("nnx.serving", "nnx.onnx", "nnx.stream"),
+    "Serving": ("nnx.serving", "nnx.export.onnx", "nnx.stream"),
     "Checks": ("nnx.check",),
     "scikit-learn estimators": ("nnx.sklearn",),
     "Errors": ("nnx.errors",),

@@ -14,6 +14,7 @@ from nnx.errors import (
     RankError,
     TraceError,
 )
+from nnx.export.onnx import export_onnx
 from nnx.history import History
 from nnx.layers.activations import (
     GELU,
@@ -58,7 +59,6 @@ from nnx.losses import (
     Quantile,
 )
 from nnx.model import Model
-from nnx.onnx import export_onnx
 from nnx.optim.base import Optimizer
 from nnx.optim.optimizers import SGD, Adam, AdamW, RMSprop
 from nnx.optim.penalties import L2

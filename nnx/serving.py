@@ -9,13 +9,13 @@ import numpy as np
 
 from nnx.arrays import Array, Arrays, Namespace, Shape, Spec, Step
 from nnx.backend import Run
+from nnx.compiler.transpose import NoTranspose, transposed
 from nnx.data import as_array, check_columns, is_sparse
 from nnx.errors import InputError
 from nnx.inference import MakeStep, Way, outputs
 from nnx.network import Forward, Network, Probe
 from nnx.state import ModelState, export_state, restore
 from nnx.step import output_step
-from nnx.transpose import NoTranspose, transposed
 
 if TYPE_CHECKING:
     from nnx.model import Model

@@ -56,7 +56,7 @@ class NumpyBackend(Backend):
         return Spec(array.shape, array.dtype.name)
 
     def for_rank(self, local_rank: int, local_size: int) -> "NumpyBackend":
-        return NumpyBackend(self.threads or available_threads(sharers=local_size))
+        return NumpyBackend(self.threads or available_threads(processes=local_size))
 
     def describe(self) -> str:
         target = current_target()

@@ -198,20 +198,27 @@ if hasattr(os, "register_at_fork"):  # threads do not survive a fork
     os.register_at_fork(after_in_child=pool.cache_clear)
 
 
-def available_threads(sharers: int = 1) -> int:
+def available_threads(processes: int = 1) -> int:
     """The cores that this process may use, within any container quota and `OMP_NUM_THREADS`.
 
-    `sharers` is the number of such processes on this machine.
+    `processes` is the number of such processes on this machine.
     """
-    limits = [(os.cpu_count() or 1) // sharers or 1]
+    fair_share = max(1, (os.cpu_count() or 1) // processes)
+    limits = [fair_share]
     if hasattr(os, "sched_getaffinity"):
         allowed = len(os.sched_getaffinity(0))
-        limits.append(allowed if allowed <= limits[0] else allowed // sharers or 1)
-    with contextlib.suppress(ValueError):
-        limits.append(int(os.environ.get("OMP_NUM_THREADS", "").split(",")[0]))
+        is_pinned = allowed <= fair_share  # a launcher has already given it cores of its own
+        limits.append(allowed if is_pinned else max(1, allowed // processes))
+    limits += _whole_numbers(os.environ.get("OMP_NUM_THREADS", "").split(",")[0])[:1]
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):  # no such cgroup, or a quota of "max"
-            text = " ".join((CGROUPS / name).read_text() for name in files)
-            quota, period = map(int, text.split())
-            limits.append(math.ceil(quota / period / sharers))
+        with contextlib.suppress(OSError):  # no such cgroup
+            numbers = _whole_numbers(" ".join((CGROUPS / name).read_text() for name in files))
+            if len(numbers) == 2:  # with no limit, the quota is "max" or -1
+                quota, period = numbers
+                limits.append(math.ceil(quota / period / processes))
     return min(limit for limit in limits if limit > 0)
+
+
+def _whole_numbers(text: str) -> list[int]:
+    """Not by catching the ValueError of `int`, which can take the place of a Ctrl-C."""
+    return [int(word) for word in text.split() if word.isdecimal()]

@@ -144,8 +144,8 @@ def test_the_thread_count_honours_limits(monkeypatch, tmp_path):
     monkeypatch.setattr("nnx_numpy.threads.CGROUPS", tmp_path)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     (tmp_path / "cpu.max").write_text("max 100000\n")
-    assert (available_threads(), available_threads(sharers=2)) == (8, 8)
-    assert available_threads(sharers=4) == 2
+    assert (available_threads(), available_threads(processes=2)) == (8, 8)
+    assert available_threads(processes=4) == 2
     (tmp_path / "cpu.max").write_text("250000 100000\n")
     assert available_threads() == 3
     monkeypatch.setenv("OMP_NUM_THREADS", "2,1")

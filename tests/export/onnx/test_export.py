@@ -8,7 +8,7 @@ import pytest
 import nnx
 from nnx.errors import InputError, TraceError
 from tests.contract.harness import all_cases
-from tests.onnx.runtime import checked_runner
+from tests.export.onnx.runtime import checked_runner
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def test_a_refused_export_leaves_the_old_file(tmp_path, monkeypatch):
         nnx.export_onnx(nnx.Model([nnx.Dense(2)]), path)
     with pytest.raises(TraceError, match="free batch axis"):
         nnx.export_onnx(nnx.Model([Quirky()], input_shape=2), path)
-    monkeypatch.setattr(nnx.onnx, "MOST_BYTES", 20)
+    monkeypatch.setattr(nnx.export.onnx, "MOST_BYTES", 20)
     with pytest.raises(InputError, match="take 24 bytes"):
         nnx.export_onnx(nnx.Model([nnx.Dense(2)], input_shape=2), path)
     assert path.read_bytes() == b"old"

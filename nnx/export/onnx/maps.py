@@ -5,25 +5,30 @@ from collections.abc import Callable
 from typing import Any
 
 from nnx.compiler.ops import is_signed
-from nnx.onnx.writer import Writer
+from nnx.export.onnx.writer import Writer
 
 Map = Callable[..., str]
 """`(writer, the operands' dtype, *operands) -> result`."""
 
 
-def _direct(op: str, on_truths: str | None = None, **attributes: Any) -> Map:
+def _direct(op: str, on_booleans: str | None = None, **attributes: Any) -> Map:
     def write(w: Writer, dtype: str, *operands: str) -> str:
-        return w(on_truths if on_truths and dtype == "bool" else op, *operands, **attributes)
+        return w(on_booleans if on_booleans and dtype == "bool" else op, *operands, **attributes)
 
     return write
 
 
 def _ordering(op: str) -> Map:
-    return lambda w, dtype, *xs: w(op, *(w.cast(x, "int32") if dtype == "bool" else x for x in xs))
+    def write(w: Writer, dtype: str, a: str, b: str) -> str:
+        if dtype == "bool":  # ONNX orders only numbers
+            a, b = w.cast(a, "int32"), w.cast(b, "int32")
+        return w(op, a, b)
+
+    return write
 
 
 def _where(w: Writer, dtype: str, condition: str, a: str, b: str) -> str:
-    if dtype == "bool":  # ONNX Runtime has no Where for truths
+    if dtype == "bool":  # ONNX Runtime has no Where for booleans
         return w("Or", w("And", condition, a), w("And", w("Not", condition), b))
     return w("Where", condition, a, b)
 
@@ -76,6 +81,7 @@ def _atan2(w: Writer, dtype: str, y: str, x: str) -> str:
 
 
 def _nonzero(w: Writer, dtype: str, divisor: str) -> str:
+    """1 in place of 0, by which a runtime must not divide."""
     return w("Add", divisor, w.cast(w("Equal", divisor, w.constant(0, dtype)), dtype))
 
 

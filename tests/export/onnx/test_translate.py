@@ -6,9 +6,9 @@ import pytest
 from nnx.arrays import Spec
 from nnx.compiler import ops
 from nnx.errors import TraceError
+from nnx.export.onnx.translate import RULES, TENSOR_RULES, to_onnx
 from nnx.kernels.primitives import scan, scatter_add, windows
-from nnx.onnx.translate import RULES, to_onnx
-from tests.onnx.runtime import checked_runner
+from tests.export.onnx.runtime import checked_runner
 
 SPECIAL = [0.0, -0.0, 1e-10, -1e-10, 0.5, -0.5, 1.0, -1.0, 2.5, -3.5, 30.0, np.inf, np.nan]
 
@@ -39,7 +39,7 @@ def np_arity(name):
 
 
 def test_every_operation_of_inference_has_a_rule():
-    assert set(ops.KINDS) - set(RULES) == {"input", "all_reduce"}
+    assert set(ops.KINDS) - {*RULES, *TENSOR_RULES} == {"input", "all_reduce"}
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_integer_maps(name, dtype):
 
 
 @pytest.mark.parametrize("name", [*ops.COMPARISONS, *ops.BITWISE[:3], "maximum", "minimum"])
-def test_maps_of_truths(name):
+def test_maps_of_booleans(name):
     check(applied(name), pairs([False, True], "bool"))
 
 

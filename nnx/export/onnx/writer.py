@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from nnx.onnx.batch import FreeNode, Line
+from nnx.export.onnx.batch import SymbolicInt, SymbolicNode
 
 INPUT, OUTPUT = "input", "output"
 
@@ -17,10 +17,15 @@ def element_type(dtype: str) -> int:
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
-def declare(name: str, x: FreeNode) -> ValueInfoProto:
+def declare(name: str, x: SymbolicNode) -> ValueInfoProto:
     """The type of a graph's input or output."""
-    shape = ["rows" if n == Line(1, 0) else None if isinstance(n, Line) else n for n in x.shape]
-    return helper.make_tensor_value_info(name, element_type(x.dtype), shape)
+    return helper.make_tensor_value_info(name, element_type(x.dtype), [*map(_dimension, x.shape)])
+
+
+def _dimension(length: int | SymbolicInt) -> int | str | None:
+    if not isinstance(length, SymbolicInt):
+        return length
+    return "rows" if length == SymbolicInt(slope=1, offset=0) else None
 
 
 @dataclass
@@ -28,31 +33,29 @@ class Writer:
     """Values are ONNX names. `writer("Add", a, b)` appends a node and returns its output's name."""
 
     nodes: list[NodeProto] = field(default_factory=list)
-    names: dict[FreeNode, str] = field(default_factory=dict)
     constants: dict[Any, TensorProto] = field(default_factory=dict)
     counter: Iterator[int] = field(default_factory=itertools.count)
 
     def __call__(self, op: str, *inputs: str, **attributes: Any) -> str:
-        return self.several(op, inputs, [self.fresh(op)], **attributes)[0]
+        output = self.new_name(op)
+        self.append(op, inputs, [output], **attributes)
+        return output
 
-    def several(
-        self, op: str, inputs: Sequence[str], outputs: list[str], **attributes: Any
-    ) -> list[str]:
+    def append(self, op: str, inputs: Sequence[str], outputs: list[str], **attributes: Any) -> None:
         self.nodes.append(helper.make_node(op, inputs, outputs, **attributes))
-        return outputs
 
-    def fresh(self, hint: str) -> str:
+    def new_name(self, hint: str) -> str:
         return f"{hint}_{next(self.counter)}"
 
     def nested(self) -> "Writer":
         """A writer for a loop's body, which sees this graph's values and shares its constants."""
-        return replace(self, nodes=[], names=dict(self.names))
+        return replace(self, nodes=[])
 
     def constant(self, values: Any, dtype: str = "int64") -> str:
         array = np.asarray(values, dtype)
         key = (dtype, array.shape, array.tobytes())
         if key not in self.constants:
-            self.constants[key] = numpy_helper.from_array(array, self.fresh("constant"))
+            self.constants[key] = numpy_helper.from_array(array, self.new_name("constant"))
         return self.constants[key].name
 
     def weight(self, path: str, values: np.ndarray) -> str:
@@ -62,15 +65,16 @@ class Writer:
     def cast(self, value: str, dtype: str) -> str:
         return self("Cast", value, to=element_type(dtype))
 
-    def sizes(self, sizes: Sequence[int | Line]) -> str:
+    def sizes(self, sizes: Sequence[int | SymbolicInt]) -> str:
         """An int64 vector, worked out from the input's length where it depends on that."""
-        offsets = self.constant([n.offset if isinstance(n, Line) else n for n in sizes])
-        slopes = [n.slope if isinstance(n, Line) else 0 for n in sizes]
+        offsets = self.constant([n.offset if isinstance(n, SymbolicInt) else n for n in sizes])
+        slopes = [n.slope if isinstance(n, SymbolicInt) else 0 for n in sizes]
         if not any(slopes):
             return offsets
-        return self("Add", self("Mul", self("Shape", INPUT, end=1), self.constant(slopes)), offsets)
+        rows = self("Shape", INPUT, end=1)
+        return self("Add", self("Mul", rows, self.constant(slopes)), offsets)
 
     def scalar(self, value: Any, dtype: str) -> str:
-        if isinstance(value, Line):
+        if isinstance(value, SymbolicInt):
             return self.cast(self("Squeeze", self.sizes([value])), dtype)
         return self.constant(value, dtype)

@@ -1,0 +1,1 @@
+"""Writes a traced step in a format that other programs run."""
