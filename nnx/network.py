@@ -1,7 +1,6 @@
 """Layers together with their variables on a backend, and the programs that run on them."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
@@ -13,11 +12,10 @@ from nnx.arrays import ANY_ROWS, Array, Arrays, Namespace, Shape, Spec, Step, dt
 from nnx.backend import Backend, EagerProgram, Program, Run
 from nnx.compiler.tracer import trace
 from nnx.errors import InputError, TraceError
-from nnx.layers.base import Backward, Initializer, Layer, Pass, Scope
-from nnx.layers.containers import chain
-from nnx.layers.sequences import Masking
-from nnx.layers.shapes import Flatten, Reshape
+from nnx.layers.base import Backward, Layer, Pass, Scope, Variable
 from nnx.layers.standardize import Standardize, scaling
+from nnx.runtime import forward as runtime
+from nnx.runtime.structure import analyse
 from nnx.validate import is_built_in
 
 TARGETS = "targets"
@@ -63,10 +61,12 @@ class Forward:
         """The same for the last layer's own output, which is what the loss sees."""
         dtype = getattr(xp, self.dtype)
         params, state = section(variables, "params"), section(variables, "state")
-        shared = Pass(xp, dtype, x.device, params, state, **options)
         wanted = xp.int32 if self.takes_ids else dtype
         x = x if x.dtype == wanted else xp.astype(x, wanted)
-        return *chain(Scope(shared), self.layers, x), shared
+        layers = runtime.Forward(self.layers, self.dtype, self.dtype)
+        y, mask, backward, shared = layers(xp, params, state, x, **options)
+        vars(shared)["output_mask"] = mask
+        return y, backward, shared
 
     def target_scaling(self, shared: Pass, y: Array) -> tuple[Array, Array]:
         return scaling(Scope(shared, TARGETS), y.shape[-1:] if y.ndim > 1 else (1,))
@@ -96,24 +96,6 @@ class Probe(NamedTuple):
     def outputs(self) -> int:
         """The length of the output's last axis."""
         return self.output_shape[-1] if self.output_shape else 1
-
-
-def _check_padding(calls: list[tuple[str, Layer, Shape]], shared: Pass) -> None:
-    """Refuse the two orders of layers that would let padding count as data, unnoticed."""
-    if shared.mask is None:
-        return
-    for path, layer, _ in itertools.dropwhile(lambda x: not isinstance(x[1], Standardize), calls):
-        if isinstance(layer, Masking):
-            raise InputError(
-                f"layers.{path} (Masking): follows a Standardize, which moves the padding's value; "
-                "put the Masking first"
-            )
-    steps, (path, layer, shape) = shared.mask.shape[1], calls[-1]
-    if isinstance(layer, Flatten | Reshape) and (calls[-2][2], shape) == ((steps, 1), (steps,)):
-        raise InputError(
-            f"layers.{path} ({type(layer).__name__}): hides the padded steps from the loss; "
-            "remove it, as targets (rows, time) also suit an output (rows, time, 1)"
-        )
 
 
 class Recent(dict):
@@ -176,7 +158,8 @@ class Network:
         rng = np.random.default_rng(self.seed)
         seen: list[tuple[str, Layer, Shape]] = []
 
-        def create(path: str, shape: Shape, init: Initializer) -> Array:
+        def create(path: str, variable: Variable) -> Array:
+            _, shape, _, init = variable
             values = np.asarray(init(rng, shape)) if saved is None else saved.get(path)
             if values is None or values.shape != shape:
                 got = "nothing" if values is None else values.shape
@@ -203,8 +186,10 @@ class Network:
                 f"layers: 2 rows of {forward.dtype} gave {y.dtype} of shape {tuple(y.shape)}; "
                 "each layer must keep the dtype, and one row of output for each row of input"
             )
-        _check_padding(seen, shared)
-        ids = min((length for array, length in shared.lookups if array is x), default=None)
+        structure = analyse(forward.layers, forward.dtype, forward.dtype, row_shape, backend)
+        if structure.faults and saved is None and building:
+            raise InputError(structure.faults[0])
+        ids = structure.ids
         if building:
             made = prefixed("params", shared.params) | prefixed("state", shared.state)
             for name, array in made.items():  # threads that race to build then agree
@@ -217,9 +202,9 @@ class Network:
         own = all(is_built_in(layer) for _, layer, _ in seen)
         widest = max([math.prod(row_shape), *(math.prod(shape) for _, _, shape in seen)])
         stateful = bool(shared.new_state)
-        columns = self._id_columns(row_shape) if shared.lookups and ids is None else []
+        columns = structure.id_columns
         output_shape, separate = tuple(y.shape[1:]), own and not stateful
-        masked = shared.padding_of(y) is not None
+        masked = structure.masked
         return Probe(output_shape, ids, columns, widest, stateful, separate, seen, masked)
 
     def forget_weights(self) -> None:
@@ -229,15 +214,6 @@ class Network:
         self.input_shape, self.unmeasured = None, []
         self.forward = replace(self.forward, takes_ids=False)
         self._probes.clear()
-
-    def _id_columns(self, row_shape: Shape) -> list[tuple[np.ndarray, int]]:
-        """Sends in a row of telltale numbers, and sees which of them arrive at a lookup."""
-        backend, marks = self.backend, 1_000_003 + np.arange(math.prod(row_shape))
-        with backend.active(), np.errstate(all="ignore"):
-            x = backend.asarray(marks.reshape(1, *row_shape).astype(self.forward.dtype))
-            lookups = self.forward(backend.xp, self.variables, x)[2].lookups
-        found = [(np.isin(marks, backend.to_numpy(ids)).nonzero()[0], n) for ids, n in lookups]
-        return [(columns, length) for columns, length in found if len(columns)]
 
     def assign(self, values: Arrays) -> None:
         """Change variables, or make them, from outside a step."""

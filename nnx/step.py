@@ -98,7 +98,7 @@ def judge(
             "return the loss of each item, not their mean"
         )
 
-    steps = shared.padding_of(output)
+    steps = vars(shared)["output_mask"]
     factors = [batch.weights, batch.real, steps, loss.counted(xp, output, target)]
     weights = None
     for factor in sorted((f for f in factors if f is not None), key=lambda f: f.ndim):

@@ -22,7 +22,7 @@ MAY_IMPORT = {
     "nnx/layers": (*MATHS, "nnx.layers"),
     "nnx/optim": (*MATHS, "nnx.optim"),
     "nnx/losses.py": MATHS,
-    "nnx/network.py": (*MATHS, "nnx.layers", "nnx.backend", "nnx.compiler.tracer"),
+    "nnx/network.py": (*MATHS, "nnx.layers", "nnx.backend", "nnx.compiler", "nnx.runtime"),
     "nnx/step.py": (*MATHS, "nnx.layers", "nnx.optim", "nnx.losses", "nnx.metrics", "nnx.network"),
     "backends/nnx_numpy": (*BASE, "nnx.backend", "nnx.compiler", "nnx.signals", "nnx_numpy"),
     "backends/nnx_cupy": (*BASE, "nnx.backend", "nnx.compiler", "nnx.kernels", "nnx_cupy"),

@@ -55,8 +55,7 @@ def _same(first: np.ndarray, second: np.ndarray) -> bool:
 def _evaluation_fault(call: Call, evaluated: np.ndarray) -> str | None:
     if not _same(evaluated, call.again(training=False, key=key_for(1))[0]):
         return "is random in evaluation; draw random numbers only if scope.training"
-    mask = call.before.mask
-    alone = call.again(call.x[-1:], training=False, mask=None if mask is None else mask[-1:])[0]
+    alone = call.again(call.x[-1:], training=False)[0]
     if not _same(evaluated[-1:], alone):
         return (
             "a row's output depends on the rest of its batch in evaluation; "
@@ -164,11 +163,11 @@ def _is_activation(call: Call) -> bool:
 
 def _flat_shares(call: Call) -> tuple[float, float]:
     """The share of the units that are dead, and of the values that are saturated."""
-    y, backward, shared = call.again(training=False)
+    y, backward, _ = call.again(training=False)
     slope = backward(np.random.default_rng(0).choice(np.array([-1, 1], y.dtype), y.shape))
     if slope is None or call.owns(call.before.state):
         return 0.0, 0.0
-    real = shared.mask if shared.mask is not None and shared.mask.shape == y.shape[:-1] else ...
+    real = call.mask if call.mask is not None and y.ndim > 2 else ...
     flat, y = (values[real].reshape(-1, y.shape[-1]) for values in (np.abs(slope) < FLAT, y))
     if np.mean(flat & (np.abs(y) > 0.1)) > 0.1:  # flat away from zero, so the function is bounded
         return 0.0, float(flat.mean())

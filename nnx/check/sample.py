@@ -10,6 +10,7 @@ from nnx.arrays import Array, Arrays
 from nnx.data import Examples, read_inputs, take_rows
 from nnx.errors import InputError
 from nnx.layers.base import Backward, Layer, Pass, Scope, is_within
+from nnx.layers.declarations import Declarations, Provenance
 from nnx.model import Model
 from nnx.parallel import ALONE
 from nnx.state import export_state, restore
@@ -36,7 +37,9 @@ class Call:
     x: np.ndarray
     y: np.ndarray
     before: Pass
-    """The variables and the padding mask that the layer was given."""
+    """The variables that the layer was given."""
+    mask: np.ndarray | None
+    """Of `x`."""
     inner: tuple[str, ...]
     """The paths of the layers that it called, if it is a container."""
 
@@ -45,17 +48,19 @@ class Call:
 
     @property
     def takes_ids(self) -> bool:
-        return self.x.dtype.kind != "f" or any(ids is self.x for ids, _ in self.before.lookups)
+        lookups = self.before.declared.lookups
+        return self.x.dtype.kind != "f" or any(lookup.ids is self.x for lookup in lookups)
 
     def owns(self, variables: Arrays) -> bool:
         return any(is_within(name, (self.path,)) for name in variables)
 
     def again(self, x: np.ndarray | None = None, **changes: Any) -> tuple[Array, Backward, Pass]:
-        """Repeat the call, with another input or with other fields of the `Pass`."""
-        shared = replace(self.before, grads={}, new_state={}, new_carry={}, lookups=[], **changes)
-        return *Scope(shared).run(
-            self.path, self.layer, np.copy(self.x if x is None else x)
-        ), shared
+        """Repeat the call, with another input (for the last rows) or other fields of the `Pass`."""
+        changes |= {"declared": Declarations(), "provenance": Provenance()}
+        scope = Scope(replace(self.before, grads={}, new_state={}, new_carry={}, **changes))
+        x = np.copy(self.x if x is None else x)
+        x = scope.with_mask(x, None if self.mask is None else self.mask[-len(x) :])
+        return *scope.run(self.path, self.layer, x), scope.shared
 
 
 Watch = Callable[[Call, Backward], Backward]
@@ -63,13 +68,10 @@ Watch = Callable[[Call, Backward], Backward]
 
 def recorder(calls: list[Call], watch: Watch | None = None) -> Callable[..., Backward]:
     """An observer for a `Pass`. It appends each call to `calls` as it ends, so inner ones first."""
-    masks: list[Any] = [None]
 
     def observe(scope: Scope, layer: Layer, x: Array, y: Array, backward: Backward) -> Backward:
-        mask = masks[-1] if masks[-1] is not None and masks[-1].shape == x.shape[:2] else None
-        masks.append(scope.shared.mask)
-        before = replace(scope.shared, mask=mask, observe=None, create=None)
-        call, inner = Call(scope.path, layer, x, y, before, ()), []
+        before = replace(scope.shared, observe=None, create=None)
+        call, inner = Call(scope.path, layer, x, y, before, scope.mask(x), ()), []
 
         def note(scope: Scope, layer: Layer, x: Array, y: Array, backward: Backward) -> Backward:
             inner.append(scope.path)

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from nnx.arrays import Array, Shape
+from nnx.arrays import Array
 from nnx.check.findings import Finding, check, failure, verdict
 from nnx.check.sample import key_for, sample_of
 from nnx.data import as_array
 from nnx.errors import InputError
-from nnx.layers.base import Backward, Initializer, Layer, Scope
+from nnx.layers.base import Backward, Layer, Scope, Variable
 from nnx.model import Model
 
 ROWS = 11
@@ -29,8 +29,8 @@ def shapes(model: Model, x: Any, y: Any = None) -> Finding:
     weights = {k: backend.to_numpy(v) for k, v in network.weights().items()} if built else {}
     table: list[tuple[str, str]] = []
 
-    def create(path: str, shape: Shape, init: Initializer) -> Array:
-        return np.asarray(init(rng, shape), model.dtype)
+    def create(path: str, variable: Variable) -> Array:
+        return np.asarray(variable.init(rng, variable.shape), variable.dtype)
 
     def observe(scope: Scope, layer: Layer, x: Array, y: Array, backward: Backward) -> Backward:
         table.append((f"{scope.path} {type(layer).__name__}", f"{x.shape} -> {y.shape}"))

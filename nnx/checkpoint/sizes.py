@@ -8,7 +8,7 @@ import numpy as np
 
 from nnx.arrays import Array, Shape, Spec
 from nnx.errors import CheckpointError, InputError
-from nnx.layers.base import Backward, Initializer, Layer, Scope
+from nnx.layers.base import Backward, Layer, Scope, Variable
 from nnx.layers.containers import as_layers
 from nnx.network import Forward, prefixed
 from nnx.state import best_weights, row_shape
@@ -40,7 +40,8 @@ def _wanted_shapes(
     def placeholder(name: str, shape: Shape, dtype: str = dtype) -> Array:
         return Traced(node("input", (), shape, dtype, name))
 
-    def create(path: str, shape: Shape, init: Initializer) -> Array:
+    def create(path: str, variable: Variable) -> Array:
+        shape = variable.shape
         found = stored.get(f"params/{path}") or stored.get(f"state/{path}")
         if found is None or found.shape != shape:
             got = "nothing" if found is None else found.shape

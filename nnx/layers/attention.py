@@ -12,7 +12,7 @@ from nnx.layers.dense import Dense
 from nnx.layers.dropout import Dropout
 from nnx.layers.initializers import find_initializer
 from nnx.layers.norms import LayerNorm
-from nnx.layers.sequences import mask_of, refuse_stream, sequence
+from nnx.layers.sequences import refuse_stream, sequence
 from nnx.validate import check_count, check_flag, check_number, refuse
 
 
@@ -46,7 +46,7 @@ class MultiHeadAttention(Layer):
         projection = Dense(width, self.bias, init=self.init)
         runs = [scope.run(name, projection, x) for name in ("query", "key", "value")]
         q, k, v = (split_heads(xp, projected, self.heads) for projected, _ in runs)
-        mask = mask_of(scope, x)
+        mask = scope.mask(x)
         real = None if mask is None else mask[:, None, :, None]  # laid out like the keys
         steps = xp.arange(length, dtype=xp.int32, device=x.device)
         if scope.streaming:
@@ -57,7 +57,8 @@ class MultiHeadAttention(Layer):
             so_far = xp.arange(k.shape[2], dtype=xp.int32, device=x.device) <= steps[:, None]
             allowed = so_far if allowed is None else allowed & so_far
         mixed, weights = attention(xp, q, k, v, allowed)
-        y, output_backward = scope.run("output", projection, merge_heads(xp, mixed))
+        merged = scope.with_mask(merge_heads(xp, mixed), mask)
+        y, output_backward = scope.run("output", projection, merged)
 
         def backward(dy: Array) -> Array:
             dmixed = split_heads(xp, output_backward(dy), self.heads)

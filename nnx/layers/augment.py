@@ -38,7 +38,9 @@ class RandomFlip(Layer):
                 images = mirror(xp, images, coins[:, axis - 1], axis)
             return images
 
-        return flip(x), flip
+        y = flip(x)
+        scope.shared.declared.augmented.append((scope.path, y))
+        return y, flip
 
 
 @dataclass(frozen=True)
@@ -56,11 +58,14 @@ class RandomShift(Layer):
 
     def forward(self, scope: Scope, x: Array) -> tuple[Array, Backward]:
         xp, x = scope.xp, spatial(scope, x, 2)
-        if not scope.training:
+        if not scope.training or self.pixels == (0, 0):
             return x, lambda dy: dy
         draws = random.bits(xp, random_key(scope), (x.shape[0], 2), scope.shared.first_row)
         down, right = (
             (draws[:, axis] & 0x7FFFFFFF) % (2 * most + 1) - most
             for axis, most in enumerate(self.pixels)  # type: ignore[arg-type]
         )
-        return shift(xp, x, down, right), lambda dy: shift(xp, dy, -down, -right)
+        y = shift(xp, x, down, right)
+        scope.shared.declared.shifts.append((y, x))
+        scope.shared.declared.augmented.append((scope.path, y))
+        return y, lambda dy: shift(xp, dy, -down, -right)

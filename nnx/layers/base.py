@@ -1,19 +1,31 @@
 """What a layer is, and the scope through which it reaches its variables."""
 
+import functools
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from nnx.arrays import Array, Arrays, Namespace, Shape
+from nnx.arrays import Array, Arrays, Namespace, Shape, dtype_name
 from nnx.errors import InputError, NnxError
+from nnx.layers.declarations import Declarations, Inheritance, Masked, Provenance
 
 Backward: TypeAlias = Callable[[Array], Array | None]
 """Maps `dy` to `dx` (None for integer inputs), and adds parameter gradients to the scope."""
 
 Initializer: TypeAlias = Callable[[np.random.Generator, Shape], np.ndarray]
+
+
+class Variable(NamedTuple):
+    """A variable as a layer asks for it."""
+
+    trainable: bool
+    shape: Shape
+    dtype: str
+    init: Initializer
 
 
 class Layer(ABC):
@@ -45,36 +57,37 @@ class Pass:
     """The place of this process's first row in the whole batch, so that random bits agree."""
     sum_over_processes: Callable[[Array], Array] | None = None
     """Set when a batch is shared between processes; batch statistics go through it."""
-    create: Callable[[str, Shape, Initializer], Array] | None = None
-    """Makes a missing variable from its path. Set only while the network is initialised."""
+    create: Callable[[str, Variable], Array] | None = None
+    """Makes a missing variable from its path. Set only while a model is being built."""
     observe: Callable[["Scope", Layer, Array, Array, Backward], Backward] | None = None
     """Sees each layer's scope, input, output and backward pass, which it may wrap."""
-    lookups: list[tuple[Array, int]] = field(default_factory=list)
-    """Each array that was used as ids, with its table's length. The model checks such inputs."""
-    mask: Array | None = None
-    """(rows, time), False at padding. A layer that finds the padding sets it for later layers."""
     carry: Arrays | None = None
     """In a stream, what layers remember of the steps before this pass."""
     max_steps: int | None = None
     """In a stream, the most steps that the layers so far can take, if they have a limit."""
     frozen: tuple[str, ...] = ()
     """The paths of layers that are not being trained, and so act as in evaluation."""
+    wide: Any = None
+    """The widest floating-point dtype that the backend has. By default, `dtype`."""
+    provenance: Provenance = field(default_factory=Provenance)
+    declared: Declarations = field(default_factory=Declarations)
     grads: Arrays = field(default_factory=dict)
     new_state: Arrays = field(default_factory=dict)
     new_carry: Arrays = field(default_factory=dict)
 
-    def padding_of(self, output: Array) -> Array | None:
-        """The mask, if `output` still has a vector for each step."""
-        fits = self.mask is not None and output.ndim > 2 and self.mask.shape == output.shape[:2]
-        return self.mask if fits else None
+    def __post_init__(self) -> None:
+        if self.wide is None:
+            self.wide = self.dtype
 
 
 @dataclass(frozen=True)
 class Scope:
-    """One layer's view of a pass."""
+    """One layer's view of a pass, during one call."""
 
     shared: Pass
     path: str = ""
+    known: list[Masked] = field(default_factory=list, compare=False)
+    """The values whose masks are known: the input, the outputs of inner layers, and those set."""
 
     @property
     def xp(self) -> Namespace:
@@ -90,19 +103,64 @@ class Scope:
         return self.shared.training and not is_within(self.path, self.shared.frozen)
 
     def child(self, name: str | int) -> "Scope":
-        return Scope(self.shared, self._path_of(str(name)))
+        return Scope(self.shared, self._path_of(str(name)), self.known)
 
     def run(self, name: str | int, layer: Layer, x: Array) -> tuple[Array, Backward]:
         """Call `layer` in the child scope `name`. Errors then say which layer they came from."""
-        scope = self.child(name)
-        y, backward = scope._blaming(layer, _forward, layer, scope, x)
+        mask = self.mask(x)
+        scope = Scope(self.shared, self._path_of(str(name)), [Masked(x, mask)])
+        y, backward = scope._naming_errors(layer, _forward, layer, scope, x)
+        output_mask = scope._output_mask(y)
+        # If `x` is a sequence in another layout, such as (rows × time, features), `y` stays
+        # unknown, so that what is computed from it can regain the sequence's mask.
+        if output_mask is not None or self._find(x) is not None:
+            self.known.append(Masked(y, output_mask))
         if self.shared.observe:
             backward = self.shared.observe(scope, layer, x, y, backward)
-        return y, lambda dy: scope._blaming(layer, _backward, backward, x, dy)
+        return y, lambda dy: scope._naming_errors(layer, _backward, backward, x, dy)
+
+    def mask(self, x: Array) -> Array | None:
+        """(rows, time), False at the padded steps of `x`. None if it is no padded sequence.
+
+        A value that the layer computed has the mask of the sequences that it was computed from.
+        """
+        known = self._find(x)
+        if known is not None:
+            return known.mask
+        masks = self._source_masks(x)
+        mask = joined(mask for mask in masks if _covers(mask, x))
+        if mask is not None:
+            self._declare_inheritance(x, mask)
+        if mask is not None or not masks:
+            self.known.append(Masked(x, mask))
+        return mask
+
+    def with_mask(self, y: Array, mask: Array | None) -> Array:
+        """`y`, to be used from here on, with this mask; None if it has no padded steps.
+
+        A layer that mixes steps declares with this that it has taken their mask into account.
+        """
+        if mask is not None and (mask.dtype != self.xp.bool or not _covers(mask, y)):
+            raise InputError(
+                f"with_mask: expected booleans (rows, time) for values {tuple(y.shape)}, got "
+                f"{mask.dtype} {tuple(mask.shape)}; pass None if the time axis is gone"
+            )
+        known = self._find(y)
+        if known is not None and known.mask is not mask:
+            y = self.xp.asarray(y, copy=True)  # other users of the array keep their mask
+        self.known.append(Masked(y, mask))
+        return y
+
+    def exact(self, x: Array) -> Array:
+        """`x`, with any values of the model's input as they were before the cast to its dtype.
+
+        The result may have any numeric dtype.
+        """
+        return self.shared.provenance.exact(self.path, x)
 
     def param(self, name: str, shape: Shape, init: Initializer) -> Array:
         """A trainable variable. A name that starts with `/` is a full path, which ties weights."""
-        return self._variable(self.shared.params, name, shape, init)
+        return self._variable(name, shape, init, self.dtype, trainable=True)
 
     def add_grad(self, name: str, grad: Array) -> None:
         """Add to a parameter's gradient. Adding, not setting, lets a parameter be used twice."""
@@ -117,9 +175,10 @@ class Scope:
             )
         grads[path] = grads[path] + grad if path in grads else grad
 
-    def state(self, name: str, shape: Shape, init: Initializer) -> Array:
+    def state(self, name: str, shape: Shape, init: Initializer, dtype: Any = None) -> Array:
         """A variable that is saved with the model but not trained, such as a running mean."""
-        stored = self._variable(self.shared.state, name, shape, init)
+        dtype = self.dtype if dtype is None else dtype
+        stored = self._variable(name, shape, init, dtype, trainable=False)
         return self.shared.new_state.get(self._path_of(name), stored)
 
     def set_state(self, name: str, value: Array) -> None:
@@ -138,6 +197,29 @@ class Scope:
     def carry(self, name: str, value: Array) -> None:
         """Keep `value` for the next pass, if this is a stream. No gradient flows through it."""
         self.shared.new_carry[self._carry_path(name)] = value
+        self.shared.declared.carrying.add(self.path)
+
+    def _find(self, x: Array) -> Masked | None:
+        return next((known for known in reversed(self.known) if known.value is x), None)
+
+    def _source_masks(self, x: Array) -> list[Array]:
+        """The masks of the known values from which `x` was computed."""
+        masks = [known.mask for known in self.known]
+        if any(mask is not masks[0] for mask in masks):
+            candidates = [known.value for known in self.known]
+            masks = [masks[i] for i in self.shared.provenance.origins(self.path, x, candidates)]
+        return [mask for mask in masks if mask is not None]
+
+    def _output_mask(self, y: Array) -> Array | None:
+        mask = self.mask(y)
+        if self._find(y) is None:  # it comes from a padded sequence, but has other leading axes
+            self._declare_inheritance(y, None)
+            self.known.append(Masked(y, None))
+        return mask
+
+    def _declare_inheritance(self, x: Array, mask: Array | None) -> None:
+        inheritance = Inheritance(self.path, x, mask, tuple(self.known))
+        self.shared.declared.inheritances.append(inheritance)
 
     def _carry_path(self, name: str) -> str:
         path = self._path_of(name)
@@ -148,15 +230,19 @@ class Scope:
     def _path_of(self, name: str) -> str:
         return name.removeprefix("/") if name[:1] == "/" or not self.path else f"{self.path}.{name}"
 
-    def _variable(self, variables: Arrays, name: str, shape: Shape, init: Initializer) -> Array:
+    def _variable(
+        self, name: str, shape: Shape, init: Initializer, dtype: Any, trainable: bool
+    ) -> Array:
         path = self._path_of(name)
+        variables = self.shared.params if trainable else self.shared.state
         if path not in variables:
             if self.shared.create is None:
                 raise InputError(
                     f"{name!r} did not exist when the model was built; "
                     "ask for the same variables on every call, in training and in evaluation"
                 )
-            variables[path] = self.shared.create(path, tuple(shape), init)
+            variable = Variable(trainable, tuple(shape), dtype_name(self.xp, dtype), init)
+            variables[path] = self.shared.create(path, variable)
         if tuple(variables[path].shape) != tuple(shape):
             raise InputError(
                 f"{name!r} has shape {tuple(variables[path].shape)}, but this input needs "
@@ -164,7 +250,7 @@ class Scope:
             )
         return variables[path]
 
-    def _blaming(self, layer: Layer, function: Callable[..., Any], *args: Any) -> Any:
+    def _naming_errors(self, layer: Layer, function: Callable[..., Any], *args: Any) -> Any:
         try:
             return function(*args)
         except Exception as error:
@@ -176,6 +262,16 @@ class Scope:
                 else:
                     error.add_note(f"raised in {where}")
             raise
+
+
+def joined(masks: Iterable[Array | None]) -> Array | None:
+    """The mask of steps that are real in all of `masks`."""
+    distinct = {id(mask): mask for mask in masks if mask is not None}
+    return functools.reduce(operator.and_, distinct.values()) if distinct else None
+
+
+def _covers(mask: Array, x: Array) -> bool:
+    return mask.ndim == 2 and tuple(x.shape[:2]) == tuple(mask.shape)
 
 
 def features(scope: Scope, x: Array) -> Array:

@@ -10,7 +10,7 @@ from typing import Any
 from nnx.arrays import Array
 from nnx.errors import InputError
 from nnx.kernels.random import fold
-from nnx.layers.base import Backward, Layer, Scope, floating
+from nnx.layers.base import Backward, Layer, Scope, floating, joined
 from nnx.validate import check_choice, refuse
 
 
@@ -82,7 +82,8 @@ class Residual(Layer):
                 f"the layers turn {tuple(x.shape)} into {tuple(y.shape)}, which cannot be added; "
                 "keep the shape, or project the input too with Parallel([layers, projection])"
             )
-        return x + y, lambda dy: _total([dy, branch_backward(dy)])
+        total = scope.with_mask(x + y, joined(map(scope.mask, (x, y))))
+        return total, lambda dy: _total([dy, branch_backward(dy)])
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,8 @@ class Parallel(Layer):
     """Gives the same input to each branch, and joins their outputs.
 
     A branch is a layer or a list of layers; an empty list passes the input on. `join` is `"add"`,
-    `"multiply"` (a gate) or `"concat"` (along the last axis).
+    `"multiply"` (a gate) or `"concat"` (along the last axis). A step of the result is padding if
+    it is in any branch.
     """
 
     branches: Sequence[Any]
@@ -116,8 +118,12 @@ class Parallel(Layer):
             return _total([back(part) for (_, back), part in zip(runs, dys, strict=True)])
 
         if self.join == "concat":
-            return scope.xp.concat(ys, axis=-1), backward
-        return (_total(ys) if self.join == "add" else _product(ys)), backward
+            y = scope.xp.concat(ys, axis=-1)
+            if y.ndim == 2:  # any steps are on the axis that grew, so the result is no sequence
+                return y, backward
+        else:
+            y = _total(ys) if self.join == "add" else _product(ys)
+        return scope.with_mask(y, joined(map(scope.mask, ys))), backward
 
     def _split(self, ys: list[Array], dy: Array) -> list[Array]:
         """The gradient of each branch's output."""

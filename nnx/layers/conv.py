@@ -9,7 +9,7 @@ from nnx.kernels.conv import conv, conv_backward
 from nnx.kernels.windows import Window
 from nnx.layers.base import Backward, Initializer, Layer, Scope
 from nnx.layers.initializers import find_initializer, zeros
-from nnx.layers.sequences import blank, mask_of, refuse_stream
+from nnx.layers.sequences import blank, refuse_stream
 from nnx.layers.sliding import Padding, Sizes, check_padding, check_sizes, spatial, window_on
 from nnx.validate import check_count, check_flag, refuse
 
@@ -51,7 +51,7 @@ class Conv(Layer):
         window = window_on(x, self.kernel_size, self.stride, self.dilation, self.padding)
         w = scope.param("weight", (*window.size, inputs, self.filters), find_initializer(self.init))
         b = scope.param("bias", (self.filters,), zeros) if self.bias else None
-        mask, length = mask_of(scope, x), x.shape[1]
+        mask, length = scope.mask(x), x.shape[1]
         x = blank(scope, x, mask)
         if scope.streaming:
             x, window = self._after_history(scope, x, window)
@@ -63,7 +63,10 @@ class Conv(Layer):
                 scope.add_grad("bias", db)
             return blank(scope, dx[:, x.shape[1] - length :, ...], mask)
 
-        return conv(xp, x, w, b, window), backward
+        y = conv(xp, x, w, b, window)
+        return (
+            scope.with_mask(y, mask) if self.axes == 1 and y.shape[1] == length else y
+        ), backward
 
     def _after_history(self, scope: Scope, x: Array, window: Window) -> tuple[Array, Window]:
         """In a stream, the latest inputs take the place of the causal padding."""

@@ -49,7 +49,9 @@ class Dense(Layer):
                 scope.add_grad("bias", db)
             return dx
 
-        return dense(xp, x, w, b), backward
+        y = dense(xp, x, w, b)
+        # If the features are flattened steps, each has weights of its own, and the mask ends here.
+        return (scope.with_mask(y, None) if x.ndim == 2 else y), backward
 
     def _weight(self, scope: Scope, inputs: int) -> Array:
         if self.tied_to is None:

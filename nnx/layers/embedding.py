@@ -5,9 +5,10 @@ from dataclasses import KW_ONLY, dataclass
 from nnx.arrays import Array
 from nnx.errors import InputError
 from nnx.kernels.embedding import embed, embed_backward, sinusoids, widen
-from nnx.layers.base import Backward, Initializer, Layer, Scope
+from nnx.layers.base import Backward, Initializer, Layer, Scope, joined
+from nnx.layers.declarations import Lookup
 from nnx.layers.initializers import Normal, find_initializer
-from nnx.layers.sequences import blank, mask_of, sequence
+from nnx.layers.sequences import blank, sequence
 from nnx.validate import check_count, refuse
 
 
@@ -15,9 +16,9 @@ from nnx.validate import check_count, refuse
 class Embedding(Layer):
     """Looks up ids from 0 to `vocabulary - 1` in a table: (rows, ...) -> (rows, ..., width).
 
-    Steps of (rows, time) that hold `padding_id` give zeros, and later recurrent, attention,
-    position and global pooling layers skip them. The weight (vocabulary, width) starts with rows
-    of about unit length, unless `init` says otherwise.
+    Steps of (rows, time) that hold `padding_id` give zeros, and later layers and the loss skip
+    them. The weight (vocabulary, width) starts with rows of about unit length, unless `init` says
+    otherwise.
     """
 
     vocabulary: int
@@ -39,20 +40,22 @@ class Embedding(Layer):
     def forward(self, scope: Scope, x: Array) -> tuple[Array, Backward]:
         xp, init = scope.xp, _table_initializer(self.init, self.width)
         table = scope.param("weight", (self.vocabulary, self.width), init)
-        scope.shared.lookups.append((x, self.vocabulary))
-        mask = None
+        lookup = Lookup(scope.path, x, self.vocabulary, self.padding_id)
+        scope.shared.declared.lookups.append(lookup)
+        ids, own_mask = scope.exact(x), None
         if self.padding_id is not None:
             if x.ndim != 2:
                 raise InputError(
                     f"expected ids (rows, time), got shape {tuple(x.shape)}; "
                     "leave out padding_id for ids that are not sequences"
                 )
-            scope.shared.mask = mask = widen(xp, x) != self.padding_id
+            own_mask = widen(xp, ids) != self.padding_id
 
         def backward(dy: Array) -> None:
-            scope.add_grad("weight", embed_backward(xp, table, x, blank(scope, dy, mask)))
+            scope.add_grad("weight", embed_backward(xp, table, ids, blank(scope, dy, own_mask)))
 
-        return blank(scope, embed(xp, table, x), mask), backward
+        y = blank(scope, embed(xp, table, ids), own_mask)
+        return scope.with_mask(y, joined([scope.mask(x), own_mask])), backward
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,7 @@ class PositionEmbedding(Layer):
             scope.add_grad("weight", embed_backward(xp, table, positions, dvectors))
             return dy
 
-        return x + embed(xp, table, positions), backward
+        return scope.with_mask(x + embed(xp, table, positions), scope.mask(x)), backward
 
 
 @dataclass(frozen=True)
@@ -102,12 +105,13 @@ class SinusoidalPositions(Layer):
 
     def forward(self, scope: Scope, x: Array) -> tuple[Array, Backward]:
         x = sequence(scope, x)
-        return x + sinusoids(scope.xp, _positions(scope, x), x.shape[-1], x.dtype), lambda dy: dy
+        waves = sinusoids(scope.xp, _positions(scope, x), x.shape[-1], x.dtype)
+        return scope.with_mask(x + waves, scope.mask(x)), lambda dy: dy
 
 
 def _positions(scope: Scope, x: Array) -> Array:
     """How many real steps precede each step: (time,), or (rows, time) if rows are padded."""
-    xp, mask = scope.xp, mask_of(scope, x)
+    xp, mask = scope.xp, scope.mask(x)
     positions = xp.arange(x.shape[1], dtype=xp.int32, device=x.device)
     count = xp.full((1,), x.shape[1], dtype=xp.int32, device=x.device)
     if mask is not None:

@@ -8,7 +8,7 @@ from nnx.errors import InputError
 from nnx.kernels import norms
 from nnx.layers.base import Backward, Layer, Scope, features
 from nnx.layers.initializers import ones, zeros
-from nnx.layers.sequences import blank, mask_of
+from nnx.layers.sequences import blank, item_mask
 from nnx.validate import check_flag, check_number
 
 
@@ -61,14 +61,14 @@ class BatchNorm(Layer):
         b = scope.param("bias", x.shape[-1:], zeros)
         mean = scope.state("running_mean", x.shape[-1:], zeros)
         variance = scope.state("running_var", x.shape[-1:], ones)
-        mask = mask_of(scope, x)
+        mask = scope.mask(x) if x.ndim > 2 else None  # otherwise the steps are the channels
         if scope.training:
             if total is None and math.prod(x.shape[:-1]) < 2:
                 raise InputError(
                     f"a training batch of shape {tuple(x.shape)} has one value per channel, so no "
                     "variance; train on two or more rows at a time, or use LayerNorm"
                 )
-            batch = norms.batch_moments(xp, x, total, mask)
+            batch = norms.batch_moments(xp, x, total, item_mask(scope, x, mask))
             # A lone row shared between processes has variance 0, which must not become 0 / 0.
             unbiased = batch.variance * (batch.count / (batch.count - 1 + 1e-30))
             scope.set_state("running_mean", mean + self.momentum * (batch.mean - mean))
@@ -85,4 +85,5 @@ class BatchNorm(Layer):
                 dy = norms.batch_norm_backward(xp, unit, dy, dw, db, batch.count, total)
             return blank(scope, dy * (w * inverse_std), mask)
 
-        return blank(scope, norms.scale_shift(xp, unit, w, b), mask), backward
+        y = blank(scope, norms.scale_shift(xp, unit, w, b), mask)
+        return (y if mask is None else scope.with_mask(y, mask)), backward

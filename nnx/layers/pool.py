@@ -11,7 +11,7 @@ from nnx.errors import InputError
 from nnx.kernels import pool as kernels
 from nnx.kernels.windows import Window
 from nnx.layers.base import Backward, Layer, Scope, floating
-from nnx.layers.sequences import blank, mask_of, refuse_stream
+from nnx.layers.sequences import blank, item_mask, refuse_stream
 from nnx.layers.sliding import Padding, Sizes, check_padding, check_sizes, spatial, window_on
 from nnx.validate import refuse
 
@@ -37,7 +37,7 @@ class Pool(Layer):
     def _prepare(self, scope: Scope, x: Array) -> tuple[Array, Window]:
         refuse_stream(scope)
         x = spatial(scope, x, self.axes)
-        if mask_of(scope, x) is not None:
+        if scope.mask(x) is not None:
             raise InputError(
                 "its windows would mix padding with real steps; "
                 "pool padded sequences with GlobalMaxPool or GlobalAveragePool"
@@ -110,7 +110,7 @@ class GlobalMaxPool(Layer):
             won = steps == kernels.first_maximum(xp, x, y)[:, None, :]
             return xp.reshape(blank(scope, xp.where(won, dy[:, None, :], 0.0), mask), shape)
 
-        return blank(scope, y, any_real), backward
+        return scope.with_mask(blank(scope, y, any_real), None), backward
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ class GlobalAveragePool(Layer):
             dx = xp.broadcast_to((dy * share)[:, None, :], x.shape)
             return xp.reshape(blank(scope, dx, mask), shape)
 
-        return xp.sum(blank(scope, x, mask), axis=1) * share, backward
+        return scope.with_mask(xp.sum(blank(scope, x, mask), axis=1) * share, None), backward
 
 
 def _as_steps(scope: Scope, x: Array) -> tuple[Array, Array | None]:
@@ -141,4 +141,6 @@ def _as_steps(scope: Scope, x: Array) -> tuple[Array, Array | None]:
             f"{tuple(x.shape)}; a single channel needs its own axis: x[..., None]"
         )
     shape = (x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1])
-    return scope.xp.reshape(floating(scope, x), shape), mask_of(scope, x)
+    mask = item_mask(scope, x, scope.mask(x))
+    mask = None if mask is None else scope.xp.reshape(mask, shape[:2])
+    return scope.xp.reshape(floating(scope, x), shape), mask

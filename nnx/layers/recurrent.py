@@ -13,7 +13,7 @@ from nnx.kernels.sums import sum_rows
 from nnx.layers.base import Backward, Layer, Scope
 from nnx.layers.containers import Parallel
 from nnx.layers.initializers import orthogonal, xavier, zeros
-from nnx.layers.sequences import blank, mask_of, refuse_stream, sequence
+from nnx.layers.sequences import blank, refuse_stream, sequence
 from nnx.validate import check_count, check_flag, refuse
 
 
@@ -35,7 +35,7 @@ class Recurrent(Layer):
     def forward(self, scope: Scope, x: Array) -> tuple[Array, Backward]:
         xp, cell, width = scope.xp, self.cell, self.cell.gates * self.units
         x = sequence(scope, x)
-        mask = mask_of(scope, x)
+        mask = scope.mask(x)
         w = scope.param("weight", (x.shape[-1], width), xavier)
         u = scope.param("recurrent_weight", (self.units, width), orthogonal)
         b = scope.param("bias", (width,), _remembering if cell is LSTM_CELL else zeros)
@@ -69,7 +69,9 @@ class Recurrent(Layer):
                 scope.add_grad("recurrent_bias", sum_rows(xp, dfrom_h))
             return by_row(dxs)
 
-        return blank(scope, by_row(hs), mask) if self.return_sequences else last[0], backward
+        if self.return_sequences:
+            return scope.with_mask(blank(scope, by_row(hs), mask), mask), backward
+        return scope.with_mask(last[0], None), backward
 
 
 def _remembering(rng: "np.random.Generator", shape: Shape) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 
 from nnx.arrays import Array
 from nnx.errors import InputError
-from nnx.layers.base import Backward, Layer, Scope, floating
+from nnx.layers.base import Backward, Layer, Scope, floating, joined
 from nnx.validate import check_number
 
 
@@ -14,8 +14,8 @@ from nnx.validate import check_number
 class Masking(Layer):
     """Marks as padding the steps of (rows, time, features) whose features all equal `value`.
 
-    Later recurrent, attention, position and global pooling layers skip those steps. For token
-    ids, use `Embedding(..., padding_id=...)`.
+    Later layers and the loss skip those steps. It must come before any layer that changes the
+    values. For token ids, use `Embedding(..., padding_id=...)`.
     """
 
     value: float = 0.0
@@ -29,8 +29,11 @@ class Masking(Layer):
         with np.errstate(over="ignore"):
             rounded = float(np.float32(self.value))  # what float32 data holds in a float64 model
         real = real if rounded == self.value else real & (x != rounded)
-        scope.shared.mask = mask = scope.xp.any(real, axis=-1)
-        return blank(scope, x, mask), lambda dy: blank(scope, dy, mask)
+        earlier = scope.mask(x)
+        if earlier is None:
+            scope.shared.declared.searched_for_padding.append((scope.path, x))
+        mask = joined([earlier, scope.xp.any(real, axis=-1)])
+        return scope.with_mask(blank(scope, x, mask), mask), lambda dy: blank(scope, dy, mask)
 
 
 def sequence(scope: Scope, x: Array) -> Array:
@@ -44,22 +47,18 @@ def sequence(scope: Scope, x: Array) -> Array:
     return floating(scope, x)
 
 
-def mask_of(scope: Scope, x: Array) -> Array | None:
-    """(rows, time), False at the padding of `x`. None if `x` is not a padded sequence."""
-    mask = scope.shared.mask
-    if mask is None or x.ndim != 3:
-        return None
-    if tuple(mask.shape) != tuple(x.shape[:2]):
-        raise InputError(
-            f"the padding was marked on shape {tuple(mask.shape)}, but this input has shape "
-            f"{tuple(x.shape)}; keep the length of padded sequences, as padding='same' does"
-        )
-    return mask
-
-
 def blank(scope: Scope, x: Array, mask: Array | None, value: float = 0.0) -> Array:
     """`x` with `value` at the padded steps. With zero, this is its own backward pass."""
-    return x if mask is None else scope.xp.where(mask[..., None], x, value)
+    if mask is None:
+        return x
+    return scope.xp.where(mask[(..., *[None] * (x.ndim - mask.ndim))], x, value)
+
+
+def item_mask(scope: Scope, x: Array, mask: Array | None) -> Array | None:
+    """The mask of x (rows, time, ..., channels), repeated over all but its last axis."""
+    if mask is None or x.ndim == 3:
+        return mask
+    return scope.xp.broadcast_to(mask[(..., *[None] * (x.ndim - 3))], x.shape[:-1])
 
 
 def refuse_stream(scope: Scope, remedy: str = "call the model on whole sequences") -> None:

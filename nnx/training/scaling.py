@@ -96,7 +96,7 @@ def _run_to(network: Network, x: Array, path: str | None) -> tuple[np.ndarray, A
     backend = network.backend
 
     def observe(scope: Scope, layer: Layer, x: Array, y: Array, backward: Backward) -> Backward:
-        mask = scope.shared.mask
+        mask = scope.mask(y)
         if scope.path == path or (path is None and mask is not None):
             raise _Reached(backend.to_numpy(x), None if mask is None else backend.to_numpy(mask))
         return backward

@@ -33,7 +33,8 @@ class Case:
         x = rng.normal(size=self.x) if isinstance(self.x, tuple) else self.x
         x = x.astype(dtype if x.dtype.kind == "f" else np.int32)
 
-        def create(path, shape, init):
+        def create(path, variable):
+            _, shape, _, init = variable
             return (init(rng, shape) + rng.uniform(-0.2, 0.2, shape)).astype(dtype)
 
         built = Pass(np, np.dtype(dtype), "cpu", {}, {}, self.training, KEY, create=create)

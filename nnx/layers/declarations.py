@@ -1,0 +1,65 @@
+"""What layers declare during a pass, and the questions about a value's origin that they can ask."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nnx.arrays import Array
+
+
+class Masked(NamedTuple):
+    """A value with its mask: (rows, time), False at padding. None if it has no padding."""
+
+    value: Array
+    mask: Array | None
+
+
+class Lookup(NamedTuple):
+    """An array that a layer uses as ids into a table of `length` rows."""
+
+    path: str
+    ids: Array
+    length: int
+    padding_id: int | None
+
+
+class Inheritance(NamedTuple):
+    """A value whose layer set no mask for it, so that it took that of its `sources`.
+
+    This is right only if it keeps their steps apart, which is proved when the model is built.
+    """
+
+    path: str
+    value: Array
+    mask: Array | None
+    sources: tuple[Masked, ...]
+
+
+@dataclass
+class Declarations:
+    """What the graph of a pass cannot show. Each entry is added by the layer that it concerns."""
+
+    lookups: list[Lookup] = field(default_factory=list)
+    scalings: dict[str, Masked] = field(default_factory=dict)
+    """By the path of its variables, the input that a `Standardize` must be measured on."""
+    searched_for_padding: list[tuple[str, Array]] = field(default_factory=list)
+    """Values in which a layer recognises padding, so that no earlier layer may change them."""
+    shifts: list[tuple[Array, Array]] = field(default_factory=list)
+    """Each `(y, x)` where a gather made every row of `y` from the same row of `x` alone."""
+    augmented: list[tuple[str, Array]] = field(default_factory=list)
+    """Images whose pixels a layer has moved at random."""
+    carrying: set[str] = field(default_factory=set)
+    """The paths of the layers that keep their past in a stream."""
+    inheritances: list[Inheritance] = field(default_factory=list)
+
+
+class Provenance:
+    """Says where a layer's values came from. A model's pass answers from its graph instead."""
+
+    def origins(self, path: str, x: Array, candidates: Sequence[Array]) -> Sequence[int]:
+        """The places of those `candidates` from which `x` was computed."""
+        return range(len(candidates))
+
+    def exact(self, path: str, x: Array) -> Array:
+        """`x`, with any values of the model's input as they were before the cast to its dtype."""
+        return x

@@ -1,0 +1,93 @@
+"""The forward pass of a model's layers, as a pure function of their variables and a batch."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from nnx.arrays import Array, Arrays, Namespace, Shape
+from nnx.errors import InputError
+from nnx.layers.base import Backward, Layer, Pass, Scope
+from nnx.layers.containers import chain
+from nnx.runtime.provenance import Answers, TracedProvenance
+from nnx.runtime.recording import Recorder
+
+
+class Output(NamedTuple):
+    y: Array
+    mask: Array | None
+    """(rows, time), False at padding, if `y` is a padded sequence (rows, time, ...)."""
+    backward: Backward
+    shared: Pass
+    """The pass, with its `grads`, `new_state`, `new_carry` and `max_steps`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Forward:
+    """Layers that compute in `dtype`, on a backend whose widest floating-point dtype is `wide`."""
+
+    layers: tuple[Layer, ...]
+    dtype: str
+    wide: str
+
+    def __call__(
+        self, xp: Namespace, params: Arrays, state: Arrays, x: Array, **options: Any
+    ) -> Output:
+        """Variables are keyed by path, `x` has any numeric dtype, and `options` are of `Pass`."""
+        dtype, wide = getattr(xp, self.dtype), getattr(xp, self.wide)
+        rounded = x if x.dtype == dtype else xp.astype(x, dtype)
+        shared = Pass(xp, dtype, x.device, params, state, wide=wide, **options)
+        mode = _Mode(shared.training, shared.frozen, shared.carry is not None, shared.max_steps)
+        trace = functools.partial(_answers, self, tuple(x.shape[1:]), mode)
+        shared.provenance = TracedProvenance(xp, x, rounded, self.wide, trace)
+        scope = Scope(shared)
+        y, backward = chain(scope, self.layers, rounded)
+        return Output(y, scope.mask(y) if y.ndim > 2 else None, backward, shared)
+
+
+class _Mode(NamedTuple):
+    """The options of a pass that can change which code its layers run."""
+
+    training: bool
+    frozen: tuple[str, ...]
+    streaming: bool
+    max_steps: int | None
+
+
+@functools.lru_cache(maxsize=64)
+def _answers(forward: Forward, row_shape: Shape, mode: _Mode) -> Answers:
+    recording = Recorder(forward.layers, forward.dtype, forward.wide).trace(
+        (2, *row_shape),
+        training=mode.training,
+        frozen=mode.frozen,
+        carry={} if mode.streaming else None,
+        max_steps=mode.max_steps,
+    )
+    return Answers(recording)
+
+
+class _Reached(Exception):
+    """Ends a pass early, since the later layers need not run."""
+
+
+def input_of(
+    forward: Forward, xp: Namespace, params: Arrays, state: Arrays, x: Array, path: str
+) -> tuple[Array, Array | None]:
+    """What the layer at `path` is given in evaluation, and the mask (rows, time) of that, or None.
+
+    For a path in `Structure.scalings`, the values have the precision of `x`, and perhaps its dtype.
+    """
+
+    def observe(scope: Scope, layer: Layer, x: Array, y: Array, backward: Backward) -> Backward:
+        scalings = scope.shared.declared.scalings
+        if path in scalings:
+            raise _Reached(*scalings[path])
+        if scope.path == path:
+            raise _Reached(scope.exact(x), scope.mask(x))
+        return backward
+
+    try:
+        forward(xp, params, state, x, observe=observe)
+    except _Reached as reached:
+        values, mask = reached.args
+        return values, mask if values.ndim > 2 else None
+    raise InputError(f"layers.{path}: ran in training but not in evaluation, where it is measured")
