@@ -42,7 +42,7 @@ class NumpyBackend(Backend):
 
     def assign(self, arrays: Arrays, name: str, values: Array) -> None:
         values, target = self.asarray(values), arrays[name]
-        if values.shape != target.shape or values.dtype != target.dtype:  # naming a dtype is slow
+        if values.shape != target.shape or values.dtype != target.dtype:  # quicker than `spec`
             check_argument(name, values, self.spec(target))
         target[...] = values
 
@@ -78,8 +78,8 @@ def create(device: str | None, threads: int | None = None, **options: Any) -> Nu
     if device or options:
         given = f"device {device!r}" if device else ", ".join(options)
         raise BackendError(f"backend: 'numpy' takes no {given}; {OPTIONS}")
-    if threads is not None and (
-        not isinstance(threads, int | np.integer) or not 0 < threads <= 1024
-    ):
+    if threads is None:
+        return NumpyBackend()
+    if not isinstance(threads, int | np.integer) or not 0 < threads <= 1024:
         raise BackendError(f"threads: expected a whole number from 1 to 1024, got {threads!r}")
-    return NumpyBackend(None if threads is None else int(threads))
+    return NumpyBackend(int(threads))

@@ -1,7 +1,8 @@
 """Calls a step with no Python in between, which would take longer than a small step does.
 
 One native function, which CPython sees as a builtin, checks the inputs, makes the outputs and
-runs the step. It hands anything unusual, errors included, to the general Python function.
+runs the step. It hands anything unusual, such as a wrong argument or scratch memory that another
+thread is using, to the general Python function.
 """
 
 import ctypes
@@ -29,8 +30,9 @@ SOURCE = """
 ; NumPy's public PyArrayObject: data, rank, shape, strides, base, dtype, flags.
 %array = type {{ [{object_bytes} x i8], ptr, i32, ptr, ptr, ptr, ptr, i32 }}
 %tuple = type {{ [{tuple_bytes} x i8], [0 x ptr] }}
-; Address of the arena's busy flag, step, general, kept, arena, workers, ndarray, empty,
-; output specs, two counts, inputs.
+; 0: the address of the scratch block's busy flag, 1: the step's code, 2: the Python function,
+; 3: the bound arrays, 4: scratch, 5: workers, 6: np.ndarray, 7: np.empty, 8: the outputs' specs,
+; 9: the number of inputs, 10: the number of outputs, 11: what each input must be.
 %record = type {{ ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr, i64, i64, [0 x %input] }}
 ; Rank, shape, dtype.
 %input = type {{ i64, ptr, ptr }}
@@ -98,9 +100,9 @@ entry:
   %inputs = extractvalue %record %record, 9
   %outputs = extractvalue %record %record, 10
   %arrays = add i64 %inputs, %outputs
-  ; The step reads its arrays from what looks like a tuple: inputs, outputs, arena, workers.
+  ; The step reads its arrays from what looks like a tuple: inputs, outputs, scratch, workers.
   %room = add i64 %arrays, {spare_words}
-  %passed = alloca ptr, i64 %room
+  %per_call = alloca ptr, i64 %room
   %right_count = icmp eq i64 %count, %inputs
   %no_keywords = icmp eq ptr %keywords, null
   %plain = and i1 %right_count, %no_keywords
@@ -111,7 +113,7 @@ each_input:
   br i1 %more_inputs, label %check, label %claim
 check:
   %x = call ptr @word(ptr %args, i64 %i)
-  %x_place = getelementptr %tuple, ptr %passed, i64 0, i32 1, i64 %i
+  %x_place = getelementptr %tuple, ptr %per_call, i64 0, i32 1, i64 %i
   store ptr %x, ptr %x_place
   %wanted = getelementptr %record, ptr %record_place, i64 0, i32 11, i64 %i
   %ndarray = extractvalue %record %record, 6
@@ -129,7 +131,7 @@ begin:
 each_output:
   %o = phi i64 [0, %begin], [%next_o, %make]
   %slot = add i64 %inputs, %o
-  %y_place = getelementptr %tuple, ptr %passed, i64 0, i32 1, i64 %slot
+  %y_place = getelementptr %tuple, ptr %per_call, i64 0, i32 1, i64 %slot
   %more_outputs = icmp ult i64 %o, %outputs
   br i1 %more_outputs, label %make, label %run
 make:
@@ -145,15 +147,15 @@ make:
   %no_y = icmp eq ptr %y, null
   br i1 %no_y, label %failed, label %each_output
 run:
-  %arena = extractvalue %record %record, 4
-  store ptr %arena, ptr %y_place
+  %scratch = extractvalue %record %record, 4
+  store ptr %scratch, ptr %y_place
   %workers = extractvalue %record %record, 5
   %workers_place = getelementptr ptr, ptr %y_place, i64 1
   store ptr %workers, ptr %workers_place
   %step = extractvalue %record %record, 1
-  %kept = extractvalue %record %record, 3
+  %bound = extractvalue %record %record, 3
   %thread = call ptr @PyEval_SaveThread()
-  call void %step(ptr %kept, ptr %passed, i64 1)
+  call void %step(ptr %bound, ptr %per_call, i64 1)
   store atomic i64 0, ptr %busy release, align 8
   call void @PyEval_RestoreThread(ptr %thread)
   ret ptr %results
@@ -187,21 +189,23 @@ def _method() -> ctypes.Array:
     return method
 
 
-def shortcut(
+def native_call(
     general: Run,
     step: Any,
-    kept: tuple[np.ndarray, ...],
+    bound: tuple[np.ndarray, ...],
     inputs: Sequence[tuple[Shape, np.dtype]],
     outputs: Sequence[tuple[Shape, np.dtype]],
     block: NativeBlock,
 ) -> Run:
-    """`general`, which calls the one-threaded `step`, with a quicker way for its usual call."""
-    objects = (general, kept, block.memory, NO_WORKERS, np.ndarray, np.empty, tuple(outputs))
+    """A builtin that acts as `general` does, but calls the single-threaded `step` directly."""
+    objects = (general, bound, block.memory, NO_WORKERS, np.ndarray, np.empty, tuple(outputs))
     shapes = [(np.array(shape, np.int64), dtype) for shape, dtype in inputs]
     words = [block.busy.ctypes.data, address_of(step), *map(id, objects)]
     words += [len(inputs), len(outputs)]
-    words += [n for shape, dtype in shapes for n in (shape.size, shape.ctypes.data, id(dtype))]
+    for shape, dtype in shapes:
+        words += [shape.size, shape.ctypes.data, id(dtype)]
     record = np.array(words, np.uint64)  # the %record above
-    anything, address = ctypes.py_object, ctypes.c_void_p
-    new_builtin = python_function("PyCFunction_NewEx", anything, address, anything, address)
-    return new_builtin(_method(), (record, objects, shapes, block), None)
+    keep_alive = (objects, shapes, block)  # the record holds only their addresses
+    py_object, pointer = ctypes.py_object, ctypes.c_void_p
+    new_builtin = python_function("PyCFunction_NewEx", py_object, pointer, py_object, pointer)
+    return new_builtin(_method(), (record, keep_alive), None)

@@ -31,7 +31,7 @@ FORMATS = {
 def exp(x: Reg) -> Reg:
     """Results too small to be normal numbers are 0, since subnormal numbers are slow."""
     form = FORMATS[x.dtype]
-    power, r = _reduce(x, form.ln2)
+    power, r = _range_reduce(x, form.ln2)
     y = _horner(r, [1 / math.factorial(k) for k in range(form.exp_terms + 1)])
     y = (y.bits(form.integer) + power).bits(x.dtype)
     low, high = _exp_bounds(x.dtype)
@@ -40,16 +40,17 @@ def exp(x: Reg) -> Reg:
 
 def expm1(x: Reg) -> Reg:
     fn, ln2 = x.fn, FORMATS[x.dtype].ln2
-    # Far from 0 the 1 makes no difference, or all of it.
+    # Above 40 the result rounds to exp(x), and below -40 to -1.
     return fn.select(x < 40, _moderate_expm1(fn.select(x < -40, -40, x), ln2), exp(x))
 
 
 def tanh(x: Reg) -> Reg:
     """h / (h + 1), where h is half of expm1(2|x|)."""
     fn = x.fn
-    size = fn.intrinsic("fabs", x)
-    size = fn.select(size > 20, 20, size)
-    h = _moderate_expm1(size, [math.log(2)], rate=2)  # errors in a large h cancel: one part will do
+    magnitude = fn.intrinsic("fabs", x)
+    magnitude = fn.select(magnitude > 20, 20, magnitude)
+    # Errors in a large h cancel in the quotient, so ln 2 needs only one part.
+    h = _moderate_expm1(magnitude, [math.log(2)], rate=2)
     return fn.intrinsic("copysign", h / (h + 1), x)
 
 
@@ -70,12 +71,13 @@ def log(x: Reg) -> Reg:
 
 
 def log1p(x: Reg) -> Reg:
+    """log(1 + x), corrected for what rounding the sum lost. The correction is NaN at -1 and inf."""
     rounded = x + 1
     lost = (x - (rounded - 1)) / rounded
     return log(rounded) + x.fn.select(lost.equals(lost), lost, 0)
 
 
-def _reduce(x: Reg, ln2: Sequence[float], rate: int = 1, bias: int = 0) -> tuple[Reg, Reg]:
+def _range_reduce(x: Reg, ln2: Sequence[float], rate: int = 1, bias: int = 0) -> tuple[Reg, Reg]:
     """x = n ln 2 / rate + r, for the least r. Returns n + bias, placed as an exponent, and r."""
     form = FORMATS[x.dtype]
     # Adding this leaves the nearest integer in the low bits.
@@ -90,7 +92,7 @@ def _reduce(x: Reg, ln2: Sequence[float], rate: int = 1, bias: int = 0) -> tuple
 def _moderate_expm1(x: Reg, ln2: Sequence[float], rate: int = 1) -> Reg:
     """expm1(rate × x) / rate, with ln 2 in as many parts as the caller needs."""
     form = FORMATS[x.dtype]
-    power, r = _reduce(x, ln2, rate, form.bias)
+    power, r = _range_reduce(x, ln2, rate, form.bias)
     series = [rate ** (k - 1) / math.factorial(k) for k in range(2, form.exp_terms + 1)]
     scale = power.bits(x.dtype)
     return scale * (r + r * r * _horner(r, series)) + (scale * (1 / rate) - 1 / rate)
@@ -100,9 +102,9 @@ def _exp_bounds(dtype: str) -> tuple[float, float]:
     """exp is a finite, normal number above the first and up to the second."""
     info = np.finfo(dtype)
     top = np.array(math.log(info.max), dtype)
-    return math.log(info.smallest_normal), float(
-        top if float(top) <= math.log(info.max) else np.nextafter(top, 0)
-    )
+    if float(top) > math.log(info.max):  # it was rounded up
+        top = np.nextafter(top, 0)
+    return math.log(info.smallest_normal), float(top)
 
 
 def _horner(x: Reg, coefficients: Sequence[float]) -> Reg:

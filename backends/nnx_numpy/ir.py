@@ -24,17 +24,23 @@ def type_of(dtype: str, lanes: int = 1) -> str:
 
 
 def _operator(on_floats: str, signed: str, unsigned: str = "", reflected: bool = False) -> Any:
+    """A method that emits one of these instructions, by its operands' dtype."""
+
     def method(self: "Reg", other: "Reg | float") -> "Reg":
-        name = on_floats if is_float(self.dtype) else signed
-        name = name if is_float(self.dtype) or is_signed(self.dtype) else unsigned or signed
-        a, b = self.fn.alike(*((other, self) if reflected else (self, other)))
+        if is_float(self.dtype):
+            name = on_floats
+        elif unsigned and not is_signed(self.dtype):
+            name = unsigned
+        else:
+            name = signed
+        a, b = self.fn.promote(other, self) if reflected else self.fn.promote(self, other)
         return self.fn.pure(f"{name} {a}, {b.name}", "bool" if "cmp" in name else a.dtype, a.lanes)
 
     return method
 
 
 class Reg:
-    """A scalar or a vector in a function. A scalar or a Python number stretches to fit a vector."""
+    """A scalar or a vector in a function. A scalar or a Python number broadcasts to a vector."""
 
     __slots__ = ("dtype", "fn", "lanes", "name")
 
@@ -71,10 +77,10 @@ class Reg:
         """The same bits, read as `dtype`."""
         return self.convert("bitcast", dtype)
 
-    def stretch(self, lanes: int) -> "Reg":
+    def splat(self, lanes: int) -> "Reg":
         if self.lanes == lanes:
             return self
-        if self.name[0] != "%":
+        if not self.name.startswith("%"):  # a constant
             return Reg(self.fn, f"splat ({self})", self.dtype, lanes)
         text = f"insertelement {type_of(self.dtype, lanes)} poison, {self}, i64 0"
         first = self.fn.pure(text, self.dtype, lanes)
@@ -90,17 +96,18 @@ class Reg:
 
 
 Int: TypeAlias = Reg | int
-"""An int64 that may be known already."""
+"""An int64, which is a Python int if it is known while compiling."""
 
 Carried: TypeAlias = Sequence[Reg]
+"""Values that pass from one iteration of a loop to the next."""
 
 
 class Module:
     """Functions and declarations, each under a key so that it is written once."""
 
-    def __init__(self, quick_masks: bool) -> None:
+    def __init__(self, fast_masked_stores: bool) -> None:
         self.parts: dict[str, str] = {}
-        self.quick_masks = quick_masks
+        self.fast_masked_stores = fast_masked_stores
         """Whether a masked store beats several narrower ones, as it does only with AVX-512."""
 
     def __str__(self) -> str:
@@ -117,7 +124,7 @@ class Module:
 
 
 class Function:
-    """A function being written. An instruction that is already at hand is not written again."""
+    """A function being written. It reuses earlier results, so no optimiser has to."""
 
     def __init__(self, module: Module, name: str, dtypes: Sequence[str]) -> None:
         self.module, self.name = module, name
@@ -126,7 +133,7 @@ class Function:
         self.lines: list[str] = []
         self.block = "entry"
         self.known: dict[Hashable, Reg] = {}
-        """What has been worked out on every path to here."""
+        """The values that are computed on every path to here, by their text or a caller's key."""
         self._names = 0
 
     def emit(self, text: str, dtype: str, lanes: int = 1) -> Reg:
@@ -135,6 +142,7 @@ class Function:
         return result
 
     def pure(self, text: str, dtype: str, lanes: int = 1) -> Reg:
+        """`emit`, for an instruction whose result depends on nothing but its operands."""
         key = text, dtype
         if key not in self.known:
             self.known[key] = self.emit(text, dtype, lanes)
@@ -154,21 +162,21 @@ class Function:
         items = ", ".join(f"{TYPES[dtype]} {int(value)}" for value in values)
         return Reg(self, f"<{items}>", dtype, len(values))
 
-    def alike(self, *operands: "Reg | float") -> list[Reg]:
+    def promote(self, *operands: "Reg | float") -> list[Reg]:
         """The operands as registers of one type."""
         regs = [x for x in operands if isinstance(x, Reg)]
         lanes = max(x.lanes for x in regs)
-        return [self.constant(x, regs[0].dtype).stretch(lanes) for x in operands]
+        return [self.constant(x, regs[0].dtype).splat(lanes) for x in operands]
 
     def select(self, condition: Reg, a: "Reg | float", b: "Reg | float") -> Reg:
-        a, b = self.alike(a, b)
+        a, b = self.promote(a, b)
         lanes = max(a.lanes, condition.lanes)
-        text = f"select {condition.stretch(lanes)}, {a.stretch(lanes)}, {b.stretch(lanes)}"
+        text = f"select {condition.splat(lanes)}, {a.splat(lanes)}, {b.splat(lanes)}"
         return self.pure(text, a.dtype, lanes)
 
     def intrinsic(self, name: str, *operands: "Reg | float") -> Reg:
         """One of LLVM's functions whose operands and result are of one type."""
-        regs = self.alike(*operands)
+        regs = self.promote(*operands)
         text = f"call {regs[0].type} @llvm.{name}({', '.join(map(str, regs))})"
         return self.pure(text, regs[0].dtype, regs[0].lanes)
 
@@ -185,7 +193,7 @@ class Function:
                 total = total + term if total else term
         return total
 
-    def least(self, a: Int, b: Int) -> Int:
+    def minimum(self, a: Int, b: Int) -> Int:
         both_known = isinstance(a, int) and isinstance(b, int)
         return min(a, b) if both_known else self.intrinsic("smin", a, b)
 
@@ -232,6 +240,7 @@ class Function:
         phis = [self.emit("", x.dtype, x.lanes) for x in first]
         results = body(*phis) or ()
         following = [phis[0] + step, *results]
+        # The phi nodes were left blank, until the body's results were known.
         for i, (phi, old, new) in enumerate(zip(phis, first, following, strict=True), line):
             self.lines[i] += f"phi {phi.type} [{old.name}, %{before}], [{new.name}, %{self.block}]"
         self._enter(after, f"br {following[0] < stop}, label %{head}, label %{after}")

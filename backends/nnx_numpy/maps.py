@@ -13,7 +13,7 @@ from nnx_numpy.vectors import ITEM_BYTES
 
 
 def apply(op: str, dtype: str, *args: Reg) -> Reg:
-    """The map `op`, whose result is of `dtype`."""
+    """The elementwise operation `op`, whose result is of `dtype`."""
     if op != "where":
         args = tuple(_widen_half(x) if x.dtype == "float16" else x for x in args)
     return astype(args[0], dtype) if op == "astype" else MAPS[op](*args)
@@ -22,15 +22,16 @@ def apply(op: str, dtype: str, *args: Reg) -> Reg:
 def astype(x: Reg, dtype: str) -> Reg:
     if x.dtype == dtype:
         return x
-    growth = 1 if x.dtype == "bool" else ITEM_BYTES[dtype] - ITEM_BYTES[x.dtype]
+    widens = x.dtype == "bool" or ITEM_BYTES[dtype] > ITEM_BYTES[x.dtype]
     if is_float(x.dtype) and is_float(dtype):
-        return x.convert("fpext" if growth > 0 else "fptrunc", dtype)
+        return x.convert("fpext" if widens else "fptrunc", dtype)
     if is_float(dtype):
         return x.convert("sitofp" if is_signed(x.dtype) else "uitofp", dtype)
     if is_float(x.dtype):
         return _to_integer(x, dtype)
-    extend = "sext" if is_signed(x.dtype) else "zext"
-    return x.convert(extend if growth > 0 else "trunc" if growth else "bitcast", dtype)
+    if widens:
+        return x.convert("sext" if is_signed(x.dtype) else "zext", dtype)
+    return x.convert("trunc" if ITEM_BYTES[dtype] < ITEM_BYTES[x.dtype] else "bitcast", dtype)
 
 
 def _to_integer(x: Reg, dtype: str) -> Reg:
@@ -47,15 +48,18 @@ def _to_integer(x: Reg, dtype: str) -> Reg:
 
 
 def _widen_half(x: Reg) -> Reg:
+    """float16 to float32 with integer operations, which every processor has."""
+    fn = x.fn
     bits = x.convert("sext", "int32")
-    size = bits & 0x7FFF
-    normal = (size << 13) + x.fn.select(
-        size >= 0x7C00, x.fn.constant(224 << 23, "int32"), 112 << 23
-    )
-    small = size.convert("sitofp", "float32") * 2.0**-24
-    return (x.fn.select(size < 0x400, small.bits("int32"), normal) | bits & -(2**31)).bits(
-        "float32"
-    )
+    magnitude = bits & 0x7FFF
+    shifted = magnitude << 13  # float32 has 13 more bits of fraction
+    # The exponent's bias goes from 15 to 127. That of infinity and NaN goes from 31 to 255.
+    rebias = fn.select(magnitude >= 0x7C00, fn.constant(224 << 23, "int32"), 112 << 23)
+    normal = shifted + rebias
+    subnormal = magnitude.convert("sitofp", "float32") * 2.0**-24
+    unsigned = fn.select(magnitude < 0x400, subnormal.bits("int32"), normal)
+    sign = bits & -(2**31)
+    return (unsigned | sign).bits("float32")
 
 
 def _extreme(beats: Callable[[Reg, Reg], Reg], a: Reg, b: Reg) -> Reg:
@@ -72,18 +76,19 @@ def _abs(x: Reg) -> Reg:
 
 
 def _divmod(a: Reg, b: Reg) -> tuple[Reg, Reg]:
-    """Python's rounding, without the divisors that would trap: 0, and -1 under the least value."""
-    fn, zero = a.fn, b.equals(0)
+    """Python's rounding, avoiding the divisors that can trap: 0, and -1, which can overflow."""
+    fn = a.fn
+    zero = b.equals(0)
     negates = b.equals(-1 if is_signed(b.dtype) else 0)
     safe = fn.select(zero | negates, 1, b)
     quotient, rest = a // safe, a % safe
-    overshot = rest.differs(0) & ((rest ^ b) < 0)
-    quotient = fn.select(negates, 0 - a, fn.select(overshot, quotient - 1, quotient))
-    return fn.select(zero, 0, quotient), fn.select(overshot, rest + b, rest)
+    rounded_up = rest.differs(0) & ((rest ^ b) < 0)
+    quotient = fn.select(negates, 0 - a, fn.select(rounded_up, quotient - 1, quotient))
+    return fn.select(zero, 0, quotient), fn.select(rounded_up, rest + b, rest)
 
 
 def _shift(shift: Callable[[Reg, Reg | int], Reg], a: Reg, b: Reg) -> Reg:
-    """Shifting by the whole width or more leaves only the fill."""
+    """Shifting by the whole width or more leaves only zeros, or copies of the sign bit."""
     last = 8 * ITEM_BYTES[a.dtype] - 1
     return a.fn.select((b >= 0) & (b <= last), shift(a, b), shift(shift(a, last), 1))
 

@@ -1,4 +1,4 @@
-"""Copies parts of a product's operands to scratch, in the order that tiles read them."""
+"""Packing: copies parts of a product's operands to scratch, in the order that tiles read them."""
 
 from nnx.compiler.indexing import row_major
 from nnx_numpy.ir import Int, Module, Reg
@@ -16,7 +16,7 @@ def packed_at(tiling: Tiling, copy: Reg, size: int, point: Point) -> Reg:
 
 
 def pack_left(body: Body, tiling: Tiling, scratch: Reg, corner: Point, height: int) -> Reg:
-    """Copy a strip of so many adjoining rows, and return where it is."""
+    """Copy a strip of `height` contiguous rows, and return where it is."""
     strip = body.fn.at(scratch, tiling.dtype, tiling.strip_start)
 
     def copy_term(point: Point) -> None:
@@ -77,7 +77,7 @@ def _transpose(module: Module, dtype: str, lanes: Lanes) -> str:
     if name not in module.parts:
         with module.function(name, "pointer", "int64", "int64", "pointer", "int64") as fn:
             source, source_stride, last, place, place_stride = fn.params
-            starts = (fn.at(source, dtype, fn.least(i, last) * source_stride) for i in range(n))
+            starts = (fn.at(source, dtype, fn.minimum(i, last) * source_stride) for i in range(n))
             rows = [load(start, dtype, lanes) for start in starts]
             # Interleaving the top half with the bottom half, log2(n) times, is a transpose.
             low = [i // 2 + i % 2 * n for i in range(n)]

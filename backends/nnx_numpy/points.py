@@ -49,7 +49,7 @@ class Point(NamedTuple):
         return Point(self.counters, self.shifts, axis, lanes)
 
     def offsets(self, fn: Function, strides: Sequence[int], start: int = 0) -> tuple[Int, int]:
-        """The part of an index that changes from pass to pass, and the part that does not."""
+        """The part of an index that changes between iterations, and the part that does not."""
         shift = sum(n * stride for n, stride in zip(self.shifts, strides, strict=True))
         return fn.dot(self.counters, strides), start + shift
 
@@ -61,14 +61,14 @@ class Body:
     fn: Function
     kernel: Kernel
     args: Sequence[Reg]
-    summed_axis: int | None = None
-    """A reduced axis along which reductions run on vectors of `summed_width` lanes."""
-    summed_width: int = 1
+    reduction_axis: int | None = None
+    """A reduced axis along which reductions run on vectors of `reduction_width` lanes."""
+    reduction_width: int = 1
 
     def finish(self, *points: Point) -> None:
         """Make the stores. All values come first, since a store may replace what they read.
 
-        The points take each operation in turn, so that none waits long for its last result.
+        The points' operations are interleaved, which hides their latency.
         """
         for i, axes in enumerate(self.kernel.axes):
             if all(axis < len(self.kernel.shape) for axis in axes):
@@ -84,8 +84,8 @@ class Body:
     def prefetch(self, point: Point) -> None:
         """Ask the cache for the elements that this point alone will load."""
         rank = len(self.kernel.shape)
-        for op, _, _, access, _ in self.kernel.values:
-            if op == "load" and access and all(access.strides[:rank]) and not access.indirect:
+        for access in (value.access for value in self.kernel.values if value.op == "load"):
+            if access and all(access.strides[:rank]) and not access.indirect:
                 self.prefetch_at(access, point)
 
     def prefetch_at(self, access: Access, point: Point) -> None:
@@ -99,6 +99,7 @@ class Body:
                 self.value(i, point)
 
     def define(self, i: int, point: Point, value: Reg) -> None:
+        """Supply value `i`, as a product's tile does for its sums."""
         self.fn.known[self._key(i, point)] = value
 
     def value(self, i: int, point: Point) -> Reg:
@@ -129,18 +130,20 @@ class Body:
         def nest(axis: int, point: Point, *totals: Reg) -> Carried | None:
             if axis == len(loops):
                 return add(point, *totals)
-            width = self.summed_width if axis == self.summed_axis else 1
+            width = self.reduction_width if axis == self.reduction_axis else 1
             whole = loops[axis] - loops[axis] % width
 
             def step(counter: Int, *totals: Reg, used: int = width) -> Carried | None:
                 here = point.at(axis, counter)
-                return nest(
-                    axis + 1, here.along(axis, Lanes(width, used)) if width > 1 else here, *totals
-                )
+                if width > 1:
+                    here = here.along(axis, Lanes(width, used))
+                return nest(axis + 1, here, *totals)
 
             unrolled = math.prod(loops[axis:]) <= unroll * width
             result = self.fn.loop(0, whole, width, step, totals, unrolled)
-            return step(whole, *result, used=loops[axis] - whole) if whole < loops[axis] else result
+            if whole < loops[axis]:
+                return step(whole, *result, used=loops[axis] - whole)
+            return result
 
         return nest(len(self.kernel.shape), point, *totals) or ()
 
@@ -164,6 +167,7 @@ class Body:
         stride = self._stride(value.access, point)
         if value.op == "load":
             return load(self.address(value.access, point), value.dtype, lanes, stride)
+        # What is left is a counter: its index is its value.
         moving, fixed = point.offsets(fn, value.access.strides, value.access.offset)
         first = maps.astype(fn.constant(moving + fixed, "int64"), value.dtype)
         if lanes.width == 1:
@@ -177,15 +181,16 @@ class Body:
 
         def add(point: Point, total: Reg) -> Carried:
             term = self.value(value.args[0], point)
-            if self.summed_axis is not None and point.lanes.used < point.lanes.width:
+            if self.reduction_axis is not None and point.lanes.used < point.lanes.width:
                 term = fn.select(point.lanes.mask(fn), term, start)
-            # When unrolled, the first term replaces the identity.
-            return [term.stretch(total.lanes) if total is first else combine(term, total)]
+            if total is first:  # when unrolled, the first term replaces the identity
+                return [term.splat(total.lanes)]
+            return [combine(term, total)]
 
         self.hoist(point, self.kernel.axes[i], before=i)
-        first = start.stretch(lanes.width * self.summed_width)
+        first = start.splat(lanes.width * self.reduction_width)
         (total,) = self.over_terms(point, add, [first], UNROLLED_TERMS)
-        while total.lanes > lanes.width:
+        while total.lanes > lanes.width:  # combine the lanes, by halves
             half = total.lanes // 2
             total = combine(total.shuffle(range(half)), total.shuffle(range(half, 2 * half)))
         return total

@@ -1,6 +1,8 @@
-"""A matrix product as tiles of running sums in registers, with the maps that follow fused on."""
+"""A matrix product (GEMM) as tiles of accumulators in registers.
 
-import functools
+The elementwise operations that follow it are fused on, as each tile's epilogue.
+"""
+
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -38,7 +40,7 @@ def write_product(
 ) -> None:
     writer = _Writer(tiling, fn, Body(fn, tiling.kernel, args), scratch, part)
     matrices = [axis for axis in range(tiling.column) if axis not in tiling.rows]
-    writer.across(matrices, Tile(Point.origin(tiling.kernel), {}), writer.matrix)
+    writer.step_through(matrices, Tile(Point.origin(tiling.kernel), {}), writer.matrix)
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class _Writer:
     scratch: Reg
     part: Int
 
-    def across(self, axes: Sequence[int], tile: Tile, then: Callable[[Tile], None]) -> None:
+    def step_through(self, axes: Sequence[int], tile: Tile, then: Callable[[Tile], None]) -> None:
         """Step a tile through this thread's share of `axes`."""
         if not axes:
             return then(tile)
@@ -57,7 +59,7 @@ class _Writer:
 
         def step(start: Int, count: int) -> None:
             rows = tile.rows | {axis: count} if count > 1 else tile.rows
-            self.across(axes[1:], Tile(tile.corner.at(axis, start), rows), then)
+            self.step_through(axes[1:], Tile(tile.corner.at(axis, start), rows), then)
 
         self._span(axis).steps(self.fn, size, step)
 
@@ -81,7 +83,7 @@ class _Writer:
 
             if tiling.packs_right:
                 packing.pack_right(self.body, tiling, scratch, origin.corner, columns)
-            self.across(sorted(tiling.rows), origin, row_of_tiles)
+            self.step_through(sorted(tiling.rows), origin, row_of_tiles)
 
         self._span(tiling.column).blocks(self.fn, tiling.block, block)
 
@@ -96,6 +98,7 @@ class _Writer:
         ]
 
     def _tile(self, tile: Tile) -> None:
+        """The micro-kernel: sum all terms of one tile, and then run its epilogue."""
         tiling, fn, body = self.tiling, self.fn, self.body
         dtype, lanes = tiling.dtype, tiling.lanes
 
@@ -122,53 +125,50 @@ class _Writer:
             return [term + total for term, total in zip(terms, sums, strict=True)]
 
         rows = [self._vectors(tile.columns, row) for row in _rows(tile, tile.corner)]
-        across, count = len(rows[0]), len(rows) * len(rows[0])
+        per_row, count = len(rows[0]), len(rows) * len(rows[0])
         if math.prod(tiling.kernel.shape) >= PREFETCHED_SIZE:
             for point in itertools.chain(*rows):
                 body.prefetch(point)
-        zeros = [fn.constant(0, dtype).stretch(lanes)] * count
+        zeros = [fn.constant(0, dtype).splat(lanes)] * count
         sums = body.over_terms(tile.corner, add_term, zeros, UNROLLED_FMAS // count)
 
         if count <= 4 or epilogue_cycles(tiling.kernel) <= UNROLLED_EPILOGUE_CYCLES:
             for i, points in enumerate(rows):
-                _finish(body, points, sums[i * across : (i + 1) * across])
+                _finish(body, points, sums[i * per_row : (i + 1) * per_row])
             return
         spilled = fn.stack(count * lanes * ITEM_BYTES[dtype])
         for i, total in enumerate(sums):
             store(fn.at(spilled, dtype, i * lanes), total)
         corner = tile.corner
         starts = [corner.counters[axis] + corner.shifts[axis] for axis in range(tiling.column + 1)]
-        extents = [tile.rows.get(axis, 1) for axis in self._tall_axes]
+        extents = [tile.rows.get(axis, 1) for axis in self._multi_row_axes]
         fn.call(self._epilogue(tile.columns), spilled, *body.args, *starts, *extents)
 
     @property
-    def _tall_axes(self) -> list[int]:
+    def _multi_row_axes(self) -> list[int]:
         return sorted(axis for axis, extent in self.tiling.rows.items() if extent > 1)
 
     def _epilogue(self, columns: int) -> str:
         """A function that finishes a tile, a row at a time, from its sums in memory.
 
-        Apart from the tile, its constants cannot push the running sums out of their registers.
+        As a separate function, its constants cannot push the accumulators out of their registers.
         """
-        tiling, module, tall = self.tiling, self.fn.module, self._tall_axes
+        tiling, module, row_axes = self.tiling, self.fn.module, self._multi_row_axes
         name, dtype, lanes = f"{self.fn.name}_finish{columns}", tiling.dtype, tiling.lanes
         if name in module.parts:
             return f"@{name}"
         count, rank = len(self.body.args), tiling.column + 1
-        params = ["pointer"] * (1 + count) + ["int64"] * (rank + len(tall))
+        params = ["pointer"] * (1 + count) + ["int64"] * (rank + len(row_axes))
         with module.function(name, *params) as fn:
             spilled, *rest = fn.params
-            body, starts, extents = (
-                Body(fn, tiling.kernel, rest[:count]),
-                rest[count:],
-                rest[count + rank :],
-            )
+            body = Body(fn, tiling.kernel, rest[:count])
+            starts, extents = rest[count : count + rank], rest[count + rank :]
 
             def rows(depth: int, point: Point, row: Int) -> None:
                 def next_axis(i: Int) -> None:
-                    rows(depth + 1, point.moved(tall[depth], i), row * extents[depth] + i)
+                    rows(depth + 1, point.moved(row_axes[depth], i), row * extents[depth] + i)
 
-                if depth < len(tall):
+                if depth < len(row_axes):
                     fn.loop(0, extents[depth], 1, next_axis)
                     return
                 points = self._vectors(columns, point)
@@ -185,8 +185,11 @@ class _Writer:
 
 
 def _rows(tile: Tile, corner: Point) -> list[Point]:
-    moves = itertools.product(*([(axis, i) for i in range(n)] for axis, n in tile.rows.items()))
-    return [functools.reduce(lambda point, move: point.moved(*move), row, corner) for row in moves]
+    """The first point of each of a tile's rows."""
+    rows = [corner]
+    for axis, extent in tile.rows.items():
+        rows = [row.moved(axis, i) for row in rows for i in range(extent)]
+    return rows
 
 
 def _finish(body: Body, points: Sequence[Point], sums: Carried) -> None:

@@ -16,15 +16,15 @@ from nnx.compiler.plan import AllReduce, Plan
 from nnx.compiler.program import CACHED_PROGRAMS, check_argument, check_arguments, describe
 from nnx.compiler.scratch import Scratch
 from nnx_numpy import scratch, threads
-from nnx_numpy.calls import shortcut
+from nnx_numpy.calls import native_call
 from nnx_numpy.codegen import Code, generate
-from nnx_numpy.crew import Crew
+from nnx_numpy.dispatch import ThreadDispatcher
 from nnx_numpy.jit import MachineCode, compile_ir
 from nnx_numpy.locality import BLOCKING, with_partial_sums
 from nnx_numpy.target import Target
 
 RUN = ctypes.CFUNCTYPE(None, ctypes.py_object, ctypes.py_object, ctypes.c_int64)
-EXCHANGE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)
+ALL_REDUCE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)
 
 
 class Compiled(NamedTuple):
@@ -59,70 +59,75 @@ class NativeProgram:
         check_arguments(fixed, self.inputs)
         compiled = self.compiled
         plan, code, native = compiled.plan, compiled.code, compiled.run
-        if code.exchanges:
-            native = functools.partial(_run_exchanging, native, code.exchanges)
-        kept = (*(state[name] for name in self.state), *plan.constants.values())
+        if code.all_reduces:
+            native = functools.partial(_run_with_all_reduces, native, code.all_reduces)
+        bound = (*(state[name] for name in self.state), *plan.constants.values())
         slots: list[Any] = [fixed.get(name) for name in self.inputs]
-        free = [
+        unfixed = [
             (i, name, tuple(spec.shape), np.dtype(spec.dtype))
             for i, (name, spec) in enumerate(self.inputs.items())
             if name not in fixed
         ]
-        results = [(buffer.shape, np.dtype(buffer.dtype)) for buffer in plan.outputs]
-        shared = Scratch(scratch.POOL, code.arena_bytes)
-        crew = Crew(native, compiled.threads, code.cycles)
+        output_types = [(buffer.shape, np.dtype(buffer.dtype)) for buffer in plan.outputs]
+        scratch_memory = Scratch(scratch.POOL, code.scratch_bytes)
+        dispatch = ThreadDispatcher(native, compiled.threads, code.cycles)
 
         def run(*inputs: np.ndarray, repeat: int = 1) -> tuple[np.ndarray, ...]:
             # By referring to `self`, this function keeps the machine code alive.
             given = slots.copy()
-            for (i, name, shape, dtype), x in zip(free, inputs, strict=True):
-                alike = type(x) is np.ndarray and x.shape == shape and x.dtype is dtype
-                if not (alike and x.flags.c_contiguous):
+            for (i, name, shape, dtype), x in zip(unfixed, inputs, strict=True):
+                same_type = type(x) is np.ndarray and x.shape == shape and x.dtype is dtype
+                if not (same_type and x.flags.c_contiguous):
                     check_argument(name, x, self.inputs[name])
                 given[i] = x
             if repeat < 1:
                 return ()
-            outputs = [np.empty(shape, dtype) for shape, dtype in results]
-            block = shared.borrow()
+            outputs = [np.empty(shape, dtype) for shape, dtype in output_types]
+            block = scratch_memory.borrow()
             try:
                 if code.threaded:
-                    crew(kept, (*given, *outputs, block.memory), repeat)
+                    dispatch(bound, (*given, *outputs, block.memory), repeat)
                 else:
-                    native(kept, (*given, *outputs, block.memory, threads.NO_WORKERS), repeat)
+                    native(bound, (*given, *outputs, block.memory, threads.NO_WORKERS), repeat)
             finally:
                 block.lock.release()
             return tuple(outputs)
 
+        # Anything but a plain call of a small step goes through Python.
         has_tables = any(spec.shape[:1] == (ANY_ROWS,) for spec in self.inputs.values())
-        if code.threaded or code.exchanges or fixed or has_tables:
+        if code.threaded or code.all_reduces or fixed or has_tables:
             return run
-        block = scratch.native_block(code.arena_bytes)
+        block = scratch.native_block(code.scratch_bytes)
         if block is None:
             return run
-        inputs = [(shape, dtype) for _, _, shape, dtype in free]
-        return shortcut(run, native, kept, inputs, results, block)
+        inputs = [(shape, dtype) for _, _, shape, dtype in unfixed]
+        return native_call(run, native, bound, inputs, output_types, block)
 
     def explain(self) -> str:
         compiled = self.compiled
         return describe(compiled.graph, compiled.plan, "LLVM IR", compiled.code.source)
 
 
-def _run_exchanging(
-    native: Callable[..., None], exchanges: Sequence[AllReduce], kept: Any, passed: Any, repeat: int
+def _run_with_all_reduces(
+    native: Callable[..., None],
+    all_reduces: Sequence[AllReduce],
+    bound: Any,
+    per_call: Any,
+    repeat: int,
 ) -> None:
     """Run code that calls back for each all-reduce. An error waits until the code has returned."""
     errors: list[BaseException] = []
 
-    @EXCHANGE
-    def exchange(number: int, address: int) -> None:
+    @ALL_REDUCE
+    def all_reduce(number: int, address: int) -> None:
         try:
-            group, (ref,) = exchanges[number]
+            group, (ref,) = all_reduces[number]
             memory = (ctypes.c_char * ref.buffer.nbytes).from_address(address)
             if not errors:
                 group(np.frombuffer(memoryview(memory), ref.buffer.dtype))
         except BaseException as error:
             errors.append(error)
 
-    native(kept, (*passed, np.frombuffer(exchange, np.intp)), repeat)  # type: ignore[call-overload]
+    native(bound, (*per_call, np.frombuffer(all_reduce, np.intp)), repeat)  # type: ignore[call-overload]
     if errors:
         raise errors[0]

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from nnx.compiler.loops import Access, Kernel
 from nnx.compiler.plan import Buffer, Call, Plan, Ref, flatten
-from nnx_numpy.arrays import CACHE_LINE
+from nnx_numpy.arrays import CACHE_LINE, floor_power_of_two
 from nnx_numpy.spans import Cut, Cuts, parts_of
 from nnx_numpy.vectors import ITEM_BYTES
 
@@ -21,12 +21,15 @@ CYCLES_PER_THREAD = 10_000
 THREADED_CALL_CYCLES = 60_000
 """A shorter call is over before the workers are awake."""
 
-WAIT_CYCLES = 3000
-"""For threads to meet, which they must before one reads what another wrote."""
+BARRIER_CYCLES = 3000
+"""For a barrier, which must come before one thread reads what another wrote."""
 
 SHARE_CYCLES = 20
-NEAR_CYCLES_PER_BYTE = 1 / 128
-FAR_CYCLES_PER_BYTE = 1 / 8
+"""For handing one share to a thread."""
+
+LOCAL_CYCLES_PER_BYTE = 1 / 128
+REMOTE_CYCLES_PER_BYTE = 1 / 8
+"""For reading from a core's own cache, and the extra for reading from another's."""
 
 OVERSHOOT_BYTES = 256
 """How far past the end of its piece of a row a core prefetches, taking another's cache lines."""
@@ -68,8 +71,10 @@ def choose_cuts(
     calls = [(action, times) for action, times in flatten(plan.actions) if isinstance(action, Call)]
     written = {touch.ref.buffer for call, _ in calls for touch in touches(call) if touch.writes}
     repeats = not written.isdisjoint(plan.state)  # only such a step is run many times in a call
-    useful = max(1, int(math.sqrt(cycles / CYCLES_PER_THREAD)))  # least cycles / n + n × that
-    threads = threads if threads <= useful else 1 << useful.bit_length() - 1
+    # This number n minimises cycles / n + n × CYCLES_PER_THREAD.
+    useful = max(1, int(math.sqrt(cycles / CYCLES_PER_THREAD)))
+    if threads > useful:
+        threads = floor_power_of_two(useful)
     if threads == 1 or (cycles < THREADED_CALL_CYCLES and not repeats):
         return {}
     caches = _Caches(written, set(plan.state))
@@ -77,7 +82,7 @@ def choose_cuts(
     for call, times in calls:
         kernel, accesses = call.kernel, list(touches(call))
         if kernel not in chosen:
-            chosen[kernel] = _Choice(kernel, work[kernel], accesses, times, caches).best(threads)
+            chosen[kernel] = _CutSearch(kernel, work[kernel], accesses, times, caches).best(threads)
         caches.record(accesses, chosen[kernel], times)
     return chosen
 
@@ -89,18 +94,18 @@ class _Caches:
     written: set[Buffer]
     state: set[Buffer]
     placements: dict[Buffer, Placement] = field(default_factory=dict)
-    versions: dict[Buffer, int] = field(default_factory=dict)
+    write_counts: dict[Buffer, int] = field(default_factory=dict)
     """How often in a step each is written."""
 
     def record(self, accesses: list[Touch], cuts: Cuts, times: int) -> None:
         for ref, access, writes in accesses:
             placement = _placement(access, cuts)
             if writes:
-                self.versions[ref.buffer] = times
+                self.write_counts[ref.buffer] = times
             if writes or placement is None or ref.buffer not in self.placements:
                 self.placements[ref.buffer] = placement
 
-    def far_fraction(self, touch: Touch, cuts: Cuts) -> float:
+    def remote_fraction(self, touch: Touch, cuts: Cuts) -> float:
         """How much of what a thread touches is in other cores' caches."""
         buffer, new = touch.ref.buffer, _placement(touch.access, cuts)
         if buffer not in self.written:
@@ -109,17 +114,18 @@ class _Caches:
             if buffer in self.state:  # its update can follow whichever cut comes first
                 return 1 - 1 / parts_of(cuts) if new is None else 0
             # Most readers will want a share of whole rows.
-            return 0.5 * (_cuts_rows(new, buffer) or (not cuts and buffer.nbytes >= 4096))
+            suits_readers = not _cuts_rows(new, buffer) and (cuts or buffer.nbytes < 4096)
+            return 0 if suits_readers else 0.5
         old = self.placements[buffer]
         if old is None:
-            return 0.5 * touch.writes
+            return 0.5 if touch.writes else 0  # a write must invalidate the other cores' copies
         if new is not None and len(old) == len(new) and all(map(_similar, old, new)):
             return 0
         return 1 - 1 / max(parts_of(cuts), math.prod(cut.shares for cut in old))
 
 
 @dataclass(frozen=True)
-class _Choice:
+class _CutSearch:
     kernel: Kernel
     work: Work
     accesses: list[Touch]
@@ -148,36 +154,41 @@ class _Choice:
         length, unit = self.kernel.shape[axis], self.work.units[axis]
         for ref, access, _ in self.accesses:
             for shares, elements in self.caches.placements.get(ref.buffer) or ():
-                size, rest = divmod(elements, access.strides[axis] or elements + 1)
-                fits = not rest and size >= unit and math.ceil(length / size) == shares == count
+                stride = access.strides[axis]
+                if stride == 0 or elements % stride:
+                    continue
+                size = elements // stride
+                fits = size >= unit and math.ceil(length / size) == shares == count
                 if fits and size <= 1.1 * math.ceil(length / count):
                     return Cut(shares, size)
         size = math.ceil(length / (count * unit)) * unit
         return Cut(math.ceil(length / size), size)
 
     def _cycles(self, cuts: Cuts) -> float:
-        """The time of the slowest thread: its work, moving its data, and waiting until it may."""
+        """The time of the slowest thread: its work, moving its data, and a barrier before it."""
         shape, caches = self.kernel.shape, self.caches
         total = self.work.cycles * math.prod(cut.size / shape[axis] for axis, cut in cuts.items())
-        wait = 0.0
+        barrier = 0.0
         for touch in self.accesses:
             buffer, placement = touch.ref.buffer, _placement(touch.access, cuts)
-            far = caches.far_fraction(touch, cuts)
+            remote = caches.remote_fraction(touch, cuts)
             if not touch.ref.moves and not touch.writes:  # what a loop does not change moves once
-                far *= min(1, caches.versions.get(buffer, 1) / self.times)
-            wait = max(wait, far)
+                remote *= min(1, caches.write_counts.get(buffer, 1) / self.times)
+            barrier = max(barrier, remote)
             if placement and buffer in caches.written and _cuts_rows(placement, buffer):
                 piece = placement[0].size * ITEM_BYTES[buffer.dtype]
-                far += OVERSHOOT_BYTES / (piece + OVERSHOOT_BYTES)
+                remote += OVERSHOOT_BYTES / (piece + OVERSHOOT_BYTES)
             shares = parts_of({axis: cuts[axis] for axis in cuts if touch.access.strides[axis]})
-            cost = NEAR_CYCLES_PER_BYTE + far * FAR_CYCLES_PER_BYTE
+            cost = LOCAL_CYCLES_PER_BYTE + remote * REMOTE_CYCLES_PER_BYTE
             total += cost * _touched_bytes(self.kernel, touch) / shares
-        return total + wait * WAIT_CYCLES + SHARE_CYCLES * parts_of(cuts)
+        return total + barrier * BARRIER_CYCLES + SHARE_CYCLES * parts_of(cuts)
 
 
 def _placement(access: Access, cuts: Cuts) -> Placement:
     sizes = sorted((abs(access.strides[axis]) * size, n) for axis, (n, size) in cuts.items())
-    return None if sizes and not sizes[0][0] else tuple(Cut(n, size) for size, n in sizes)
+    if any(size == 0 for size, _ in sizes):  # threads that differ on that axis share elements
+        return None
+    return tuple(Cut(n, size) for size, n in sizes)
 
 
 def _similar(a: Cut, b: Cut) -> bool:

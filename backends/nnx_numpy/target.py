@@ -49,6 +49,11 @@ def _host() -> Target:
     with signals_held():  # as jit.py explains
         triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
         features = llvm.get_host_cpu_features()
-    vector_bytes = 64 if features.get("avx512vl") else 32 if features.get("avx2") else 16
+    if features.get("avx512vl"):
+        vector_bytes = 64
+    elif features.get("avx2"):
+        vector_bytes = 32
+    else:
+        vector_bytes = 16
     registers = 16 if triple.startswith("x86") and vector_bytes < 64 else 32
     return Target(triple, cpu, features.flatten(), vector_bytes, registers)

@@ -1,8 +1,8 @@
-"""Worker threads that take shares of a kernel. They never enter Python.
+"""The thread pool: native workers that run shares of a kernel, and never enter Python.
 
-Each worker has a mailbox. The caller posts a share to each, does its own, and then takes back
-any that no worker has started, so a sleeping or descheduled worker holds nobody up. Whoever has
-to wait spins for a moment and then sleeps on a lock.
+Each worker has a mailbox. The caller posts a share to each, does its own, and then steals back
+any that no worker has started, so a sleeping or descheduled worker delays nobody. A thread that
+has to wait spins for a moment and then sleeps on a lock.
 """
 
 import contextlib
@@ -20,13 +20,15 @@ from nnx_numpy.jit import add_python_symbols, add_symbol, compile_ir, keep_for_e
 from nnx_numpy.target import Target, current_target
 
 IDLE, POSTED, RUNNING, AWAITED, ASLEEP = range(5)
+"""A mailbox's states. In AWAITED the caller sleeps on its lock, and in ASLEEP the worker does."""
+
 SPINS = 4000
 CGROUPS = Path("/sys/fs/cgroup")
 
 MAILBOX_WORDS = 16
 """State, function, arguments, part, the worker's lock, the caller's lock. Two cache lines in all.
 
-Mailbox 0 is the caller's place, and holds the number of workers.
+The caller needs no mailbox, so mailbox 0 holds the number of workers.
 """
 
 SOURCE = """
@@ -34,7 +36,7 @@ SOURCE = """
 declare i32 @PyThread_acquire_lock(ptr, i32)
 declare void @PyThread_release_lock(ptr)
 
-define internal i1 @change(ptr %box, i64 %from, i64 %to) {{
+define internal i1 @compare_and_swap(ptr %box, i64 %from, i64 %to) {{
   %result = cmpxchg ptr %box, i64 %from, i64 %to acq_rel acquire
   %changed = extractvalue {{i64, i1}} %result, 1
   ret i1 %changed
@@ -47,7 +49,7 @@ define internal ptr @field(ptr %box, i64 %i) {{
 }}
 
 ; Set the state. If it was %sleeping, wake whoever sleeps on lock %i.
-define internal void @announce(ptr %box, i64 %state, i64 %sleeping, i64 %i) {{
+define internal void @set_and_wake(ptr %box, i64 %state, i64 %sleeping, i64 %i) {{
   %old = atomicrmw xchg ptr %box, i64 %state acq_rel
   %slept = icmp eq i64 %old, %sleeping
   br i1 %slept, label %wake, label %done
@@ -71,10 +73,10 @@ look:
 spin:
   {pause}
   %more = add i64 %spins, 1
-  %patient = icmp ult i64 %more, {spins}
-  br i1 %patient, label %look, label %tired
-tired:
-  %still = call i1 @change(ptr %box, i64 %state, i64 %sleeping)
+  %keep_spinning = icmp ult i64 %more, {spins}
+  br i1 %keep_spinning, label %look, label %give_up
+give_up:
+  %still = call i1 @compare_and_swap(ptr %box, i64 %state, i64 %sleeping)
   br i1 %still, label %sleep, label %done
 sleep:
   %lock = call ptr @field(ptr %box, i64 %i)
@@ -89,14 +91,14 @@ entry:
   br label %idle
 idle:
   call void @wait(ptr %box, i64 {IDLE}, i64 {ASLEEP}, i64 4)
-  %mine = call i1 @change(ptr %box, i64 {POSTED}, i64 {RUNNING})
+  %mine = call i1 @compare_and_swap(ptr %box, i64 {POSTED}, i64 {RUNNING})
   br i1 %mine, label %run, label %idle
 run:
   %function = call ptr @field(ptr %box, i64 1)
   %args = call ptr @field(ptr %box, i64 2)
   %part = call ptr @field(ptr %box, i64 3)
   call void %function(ptr %args, ptr %part)
-  call void @announce(ptr %box, i64 {IDLE}, i64 {AWAITED}, i64 5)
+  call void @set_and_wake(ptr %box, i64 {IDLE}, i64 {AWAITED}, i64 5)
   br label %idle
 }}
 
@@ -105,7 +107,7 @@ define void @nnx_post(ptr %box, ptr %function, ptr %args) {{
   store ptr %function, ptr %function_place
   %args_place = getelementptr i64, ptr %box, i64 2
   store ptr %args, ptr %args_place
-  call void @announce(ptr %box, i64 {POSTED}, i64 {ASLEEP}, i64 4)
+  call void @set_and_wake(ptr %box, i64 {POSTED}, i64 {ASLEEP}, i64 4)
   ret void
 }}
 
@@ -113,13 +115,13 @@ define void @nnx_share(ptr %boxes, ptr %function, ptr %args, i64 %parts) {{
 entry:
   %workers = load i64, ptr %boxes
   %alone = icmp eq i64 %workers, 0
-  br i1 %alone, label %solo, label %post
-solo:
-  %s = phi i64 [0, %entry], [%s_next, %solo]
+  br i1 %alone, label %serial, label %post
+serial:
+  %s = phi i64 [0, %entry], [%s_next, %serial]
   call void %function(ptr %args, i64 %s)
   %s_next = add i64 %s, 1
   %s_more = icmp ult i64 %s_next, %parts
-  br i1 %s_more, label %solo, label %done
+  br i1 %s_more, label %serial, label %done
 post:
   %p = phi i64 [1, %entry], [%p_next, %post]
   %p_box = getelementptr %mailbox, ptr %boxes, i64 %p
@@ -138,7 +140,7 @@ next:
   br i1 %t_more, label %take, label %join
 take:
   %t_box = getelementptr %mailbox, ptr %boxes, i64 %t
-  %unstarted = call i1 @change(ptr %t_box, i64 {POSTED}, i64 {IDLE})
+  %unstarted = call i1 @compare_and_swap(ptr %t_box, i64 {POSTED}, i64 {IDLE})
   br i1 %unstarted, label %own, label %next
 join:
   %j = phi i64 [1, %next], [%j_next, %join]
@@ -173,7 +175,7 @@ def link() -> int:
     return code.addresses["nnx_work"]
 
 
-class Pool:
+class ThreadPool:
     """`threads - 1` workers, for one caller at a time: the one that holds `lock`."""
 
     def __init__(self, threads: int) -> None:
@@ -187,13 +189,14 @@ class Pool:
         acquire = python_function("PyThread_acquire_lock", ctypes.c_int, address, ctypes.c_int)
         start = python_function("PyThread_start_new_thread", ctypes.c_ulong, address, address)
         for part, box in enumerate(self.mailboxes[1:], 1):
-            box[3:6] = part, new_lock(), new_lock()
-            for lock in box[4:6]:
-                acquire(int(lock), 1)
+            locks = new_lock(), new_lock()
+            for lock in locks:
+                acquire(lock, 1)  # so that acquiring it again sleeps, until another releases it
+            box[3:6] = part, *locks
             start(link(), box.ctypes.data)  # if this fails, the caller takes that share itself
 
 
-pool = functools.cache(Pool)
+pool = functools.cache(ThreadPool)
 if hasattr(os, "register_at_fork"):  # threads do not survive a fork
     os.register_at_fork(after_in_child=pool.cache_clear)
 

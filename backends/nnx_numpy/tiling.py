@@ -1,4 +1,4 @@
-"""Chooses how a matrix product is cut into register tiles and cache blocks."""
+"""Chooses how a matrix product (GEMM) is cut into register tiles and cache blocks."""
 
 import math
 from dataclasses import dataclass
@@ -59,12 +59,12 @@ class Tiling:
     @property
     def strip_start(self) -> int:
         """In scratch, the strip of `left` comes after the block of `right`."""
-        return self.packs_right * self.terms * self.block
+        return self.terms * self.block if self.packs_right else 0
 
     @property
     def scratch_bytes(self) -> int:
         # The last term's vector reaches past its rows, by less than another term.
-        strip = self.packs_left * (self.terms + 1) * math.prod(self.rows.values())
+        strip = (self.terms + 1) * math.prod(self.rows.values()) if self.packs_left else 0
         return (self.strip_start + strip) * ITEM_BYTES[self.dtype]
 
 
@@ -85,11 +85,11 @@ def plan_tiles(kernel: Kernel, target: Target, cuts: Cuts) -> Tiling | None:
     lanes = min(target.vector_bytes // itemsize, Lanes.holding(shape[column]).width)
     share = share_shape(shape, cuts)
     vectors, lengths = math.ceil(share[column] / lanes), {axis: share[axis] for axis in row_axes}
-    rows_adjoin = left.strides[row_axes[-1]] == 1
-    per_term, rows, across = _best_tile(lengths, vectors, target, rows_adjoin)
-    width, panels = across * lanes, math.ceil(vectors / across)
+    rows_contiguous = left.strides[row_axes[-1]] == 1
+    per_term, rows, tile_vectors = _best_tile(lengths, vectors, target, rows_contiguous)
+    width, panels = tile_vectors * lanes, math.ceil(vectors / tile_vectors)
 
-    # A copy pays once enough tiles read it, and sooner if it also aligns the vectors. A narrow
+    # Packing pays once enough tiles read it, and sooner if it also aligns the vectors. A narrow
     # tile does little work for each cache line, so it waits the most for scattered ones.
     narrow = width * itemsize < 2 * CACHE_LINE
     readers = math.prod(lengths.values())
@@ -101,14 +101,15 @@ def plan_tiles(kernel: Kernel, target: Target, cuts: Cuts) -> Tiling | None:
         or (scattered and readers >= (48 if narrow else 160))
         or (misaligned and readers >= 64)
     )
-    one_strip = rows_adjoin and rows[row_axes[-1]] == math.prod(rows.values())
+    one_strip = rows_contiguous and rows[row_axes[-1]] == math.prod(rows.values())
     left_scattered = terms * abs(left.strides[-1]) * itemsize > L1_BYTES
     packs_left = narrow and one_strip and left_scattered and panels >= 3
 
     # Each block copies `left` again, which costs more than reading the block from a farther cache.
     block_bytes = BLOCK_BYTES * target.vector_bytes // 64 * (4 if packs_left else 1)
-    most = max(1, block_bytes // (terms * width * itemsize))
-    block = math.ceil(panels / math.ceil(panels / most)) * width
+    most_panels = max(1, block_bytes // (terms * width * itemsize))
+    block_count = math.ceil(panels / most_panels)
+    block = math.ceil(panels / block_count) * width
 
     batches = math.prod(shape) // (row_count * shape[column])
     cycles = batches * (per_term * terms + row_count * vectors * epilogue_cycles(kernel))
@@ -127,45 +128,55 @@ def epilogue_cycles(kernel: Kernel) -> float:
 
 
 def _best_tile(
-    lengths: dict[int, int], vectors: int, target: Target, rows_adjoin: bool
+    lengths: dict[int, int], vectors: int, target: Target, rows_contiguous: bool
 ) -> tuple[float, dict[int, int], int]:
     """The cycles for one term of a whole matrix, and the rows and vectors of the tile."""
     # Besides its sums, a tile holds its vectors, a scalar, and the constants of a short epilogue.
     spare = 3 if target.registers > 16 else 1
     widest = min(vectors, target.registers // 4, 4 if math.prod(lengths.values()) > 3 else 8)
     options = []
-    for across in range(1, widest + 1):
-        for height in range(1, min((target.registers - across - spare) // across, 16) + 1):
-            rows, room = {}, height
-            for axis, length in reversed(lengths.items()):
-                rows[axis] = max(1, min(room, length))
-                room //= length
+    for tile_vectors in range(1, widest + 1):
+        for height in range(
+            1, min((target.registers - tile_vectors - spare) // tile_vectors, 16) + 1
+        ):
+            rows = _spread_rows(lengths, height)
             if math.prod(rows.values()) < height:
                 continue
             cut = max((axis for axis in rows if rows[axis] < lengths[axis]), default=min(rows))
             inner = height // rows[cut]
             repeats = math.prod(lengths.values()) // (inner * lengths[cut])
             tiles = [
-                m * n * _term_cycles(inner * h, v, target, rows_adjoin)
-                for m, h in _runs(lengths[cut], rows[cut])
-                for n, v in _runs(vectors, across)
+                m * n * _term_cycles(inner * h, v, target, rows_contiguous)
+                for m, h in _tile_counts(lengths[cut], rows[cut])
+                for n, v in _tile_counts(vectors, tile_vectors)
             ]
             cycles = repeats * sum(tiles)
             # Each further shape of tile is more code to compile.
-            options.append((cycles * (1 + 0.03 * len(tiles)), cycles, rows, across))
-    return min(options, key=lambda option: option[0])[1:]
+            options.append((cycles * (1 + 0.03 * len(tiles)), cycles, rows, tile_vectors))
+    _, cycles, rows, tile_vectors = min(options, key=lambda option: option[0])
+    return cycles, rows, tile_vectors
 
 
-def _runs(length: int, size: int) -> list[tuple[int, int]]:
-    """`(count, size)` for the whole runs in `length`, and for the rest."""
-    return [run for run in ((length // size, size), (1, length % size)) if all(run)]
+def _spread_rows(lengths: dict[int, int], height: int) -> dict[int, int]:
+    """A tile's extent on each row axis, for up to `height` rows. Inner axes fill first."""
+    rows = {}
+    for axis, length in reversed(lengths.items()):
+        rows[axis] = max(1, min(height, length))
+        height //= length
+    return rows
 
 
-def _term_cycles(height: int, vectors: int, target: Target, rows_adjoin: bool) -> float:
+def _tile_counts(length: int, size: int) -> list[tuple[int, int]]:
+    """`(count, size)` for the whole tiles in `length`, and for a shorter one at the end."""
+    whole, rest = divmod(length, size)
+    return [(count, n) for count, n in ((whole, size), (1, rest)) if count > 0 and n > 0]
+
+
+def _term_cycles(height: int, vectors: int, target: Target, rows_contiguous: bool) -> float:
     """Two multiply-adds and two loads can start in a cycle. The rest is waiting for cache lines."""
     # Without AVX-512 each scalar's load is an instruction of its own, and fewer get through.
     loads = (height + vectors) / (2 if target.has_avx512 else 1.6)
     busy = max(height * vectors / 2, loads, FMA_LATENCY)
     lines = math.ceil(vectors * target.vector_bytes / CACHE_LINE)
-    waits = 0.03 * height + 0.25 * lines if rows_adjoin else 0.1 * height + 0.12 * lines
+    waits = 0.03 * height + 0.25 * lines if rows_contiguous else 0.1 * height + 0.12 * lines
     return busy + waits + 0.2

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnx.arrays import DTYPES
+from nnx_numpy.arrays import floor_power_of_two
 from nnx_numpy.ir import Function, Reg, type_of
 
 ITEM_BYTES = {dtype: np.dtype(dtype).itemsize for dtype in DTYPES} | {"pointer": np.intp().nbytes}
@@ -21,6 +22,7 @@ class Lanes(NamedTuple):
 
     @staticmethod
     def holding(count: int) -> "Lanes":
+        """The narrowest vector, a power of two, with `count` lanes in use."""
         return Lanes(1 << (count - 1).bit_length(), count)
 
     def mask(self, fn: Function) -> Reg:
@@ -42,8 +44,8 @@ def load(pointer: Reg, dtype: str, lanes: Lanes = SCALAR, stride: int = 1) -> Re
         places = [min(lane, lanes.used - 1) * stride - first for lane in range(lanes.width)]
         return load(fn.at(pointer, dtype, first), dtype, span).shuffle(places)
     if lanes.used == 1 and pointer.lanes == 1 < lanes.width:
-        return load(pointer, dtype).stretch(lanes.width)
-    pointer = _spread(pointer, dtype, lanes, stride)
+        return load(pointer, dtype).splat(lanes.width)
+    pointer = _lane_pointers(pointer, dtype, lanes, stride)
     if pointer.lanes == 1 and lanes.used == lanes.width:
         return fn.emit(f"load {kind}, {pointer}, {align}", dtype, lanes.width)
     name = "load" if pointer.lanes == 1 else "gather"
@@ -54,17 +56,17 @@ def load(pointer: Reg, dtype: str, lanes: Lanes = SCALAR, stride: int = 1) -> Re
 def store(pointer: Reg, value: Reg, lanes: Lanes | None = None, stride: int = 1) -> None:
     fn, lanes = pointer.fn, lanes or Lanes(value.lanes, value.lanes)
     value = value.convert("zext", "uint8") if value.dtype == "bool" else value
-    value, align = value.stretch(lanes.width), f"align {ITEM_BYTES[value.dtype]}"
-    pointer = _spread(pointer, value.dtype, lanes, stride)
+    value, align = value.splat(lanes.width), f"align {ITEM_BYTES[value.dtype]}"
+    pointer = _lane_pointers(pointer, value.dtype, lanes, stride)
     if pointer.lanes == 1 and lanes.used.bit_count() == 1:  # a narrower vector needs no mask
         value = value if lanes.used == lanes.width else value.shuffle(range(lanes.used))
         fn.lines.append(f"store {value}, {pointer}, {align}")
-    elif pointer.lanes == 1 and not fn.module.quick_masks:
-        most = 1 << lanes.used.bit_length() - 1
-        rest = Lanes.holding(lanes.used - most)
-        store(pointer, value.shuffle(range(most)))
+    elif pointer.lanes == 1 and not fn.module.fast_masked_stores:  # so store it in pieces
+        head = floor_power_of_two(lanes.used)
+        rest = Lanes.holding(lanes.used - head)
+        store(pointer, value.shuffle(range(head)))
         store(
-            fn.at(pointer, value.dtype, most), value.shuffle(range(most, most + rest.width)), rest
+            fn.at(pointer, value.dtype, head), value.shuffle(range(head, head + rest.width)), rest
         )
     else:
         name = "store" if pointer.lanes == 1 else "scatter"
@@ -72,7 +74,7 @@ def store(pointer: Reg, value: Reg, lanes: Lanes | None = None, stride: int = 1)
         fn.lines.append(f"call void @llvm.masked.{name}({operands})")
 
 
-def _spread(pointer: Reg, dtype: str, lanes: Lanes, stride: int) -> Reg:
+def _lane_pointers(pointer: Reg, dtype: str, lanes: Lanes, stride: int) -> Reg:
     """One pointer for each lane, unless the lanes lie side by side."""
     if lanes.width == 1 or (pointer.lanes == 1 and stride == 1):
         return pointer

@@ -1,1 +1,1 @@
-"""The device-independent compiler: trace -> graph -> fused loop kernels -> buffer plan."""
+"""The device-independent compiler: step -> graph -> passes -> a plan of fused kernels."""

@@ -1,4 +1,4 @@
-"""Makes graph nodes, simplifying as it goes: constants fold, and idle operations vanish."""
+"""Makes graph nodes, simplifying as it goes: constants fold, and no-ops are left out."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ from nnx.compiler.graph import Graph, Node, Scan, dependents, node, without_resh
 from nnx.compiler.ops import COMPARISONS, is_float
 
 RIGHT_IDENTITY = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1, "floor_divide": 1}
-"""The second operand with which a map does nothing. Unlike in NumPy, -0.0 + 0 stays -0.0."""
+"""The second operand that makes an operation a no-op. Unlike in NumPy, -0.0 + 0 stays -0.0."""
 
 _loop_depth = ContextVar("loop_depth", default=0)
 
@@ -42,7 +42,7 @@ def literal(values: np.ndarray) -> Node:
 
 
 def elementwise(op: str, *operands: Node) -> Node:
-    """A map over operands of one shape and, apart from a condition, one dtype."""
+    """An operation on operands of one shape and, apart from a condition, one dtype."""
     first, last = operands[0], operands[-1]
     dtype = "bool" if op in COMPARISONS else last.dtype
     if op == "where" and first.op == "full":
@@ -50,7 +50,7 @@ def elementwise(op: str, *operands: Node) -> Node:
     if all(x.op == "full" for x in operands):
         with np.errstate(all="ignore"):
             return full(getattr(np, op)(*(x.value for x in operands)), last.shape, dtype)
-    if op in ("add", "multiply", "maximum", "minimum") and first.op == "full":
+    if op in ("add", "multiply", "maximum", "minimum") and first.op == "full":  # they commute
         return elementwise(op, last, first)
     if op in RIGHT_IDENTITY and last.op == "full" and last.value == RIGHT_IDENTITY[op]:
         return first
@@ -69,8 +69,10 @@ def astype(x: Node, dtype: str) -> Node:
 
 
 def view(op: str, x: Node, shape: Shape, attr: Any = None) -> Node:
-    if x.op == "full" or 0 in shape:
-        return full(x.value if x.op == "full" else 0, shape, x.dtype)
+    if x.op == "full":
+        return full(x.value, shape, x.dtype)
+    if 0 in shape:
+        return full(0, shape, x.dtype)
     return node(op, (x,), shape, x.dtype, attr)
 
 
@@ -113,7 +115,7 @@ def reduce(op: str, x: Node, axes: Sequence[int]) -> Node:
     shape = tuple(x.shape[axis] for axis in kept)
     count = math.prod(x.shape[axis] for axis in axes)
     if x.size == 0:
-        return full(op == "prod", shape, x.dtype)
+        return full(1 if op == "prod" else 0, shape, x.dtype)
     if count == 1:
         return reshape(x, shape)
     return node(op, (x,), shape, x.dtype, tuple(sorted(axes)))
@@ -156,7 +158,7 @@ def scan(
 
 
 def _loop_invariants(results: Sequence[Node], placeholders: set[Node]) -> tuple[Node, ...]:
-    """What a loop body uses that is the same on every pass, and so is computed once, outside."""
+    """What a body uses that is the same in every iteration, and so is computed once, outside."""
     inside = dependents(results, placeholders)
     varying = placeholders.union(inside)
     used = [*results, *(operand for x in inside for operand in x.inputs)]
@@ -199,7 +201,7 @@ def with_operands(x: Node, operands: Sequence[Node]) -> Node:
 def identity(reduction: str, dtype: str) -> float:
     """The value that a reduction starts from."""
     if reduction in ("sum", "prod"):
-        return int(reduction == "prod")
+        return 1 if reduction == "prod" else 0
     if dtype == "bool":
         return reduction == "min"
     if is_float(dtype):

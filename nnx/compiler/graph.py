@@ -105,8 +105,8 @@ def walk(results: Iterable[Node], stop: Collection[Node] = ()) -> list[Node]:
     order, seen = [], set()
     stack = [(result, False) for result in reversed(list(results))]
     while stack:
-        x, ready = stack.pop()
-        if ready:
+        x, operands_done = stack.pop()
+        if operands_done:
             order.append(x)
         elif x not in seen:
             seen.add(x)
@@ -155,14 +155,18 @@ class Graph(NamedTuple):
             if x in given:
                 text = f"input({x.attr!r})" if x.op == "input" else "captured"
             else:
-                shown = [] if x.attr is None or x.op in ("literal", "scan") else [str(x.attr)]
-                text = f"{x.op}({', '.join([*map(names.__getitem__, x.inputs), *shown])})"
-                if x.op == "scan":
-                    text += f"\n{x.attr.body}".replace("\n", "\n    ")
+                text = _describe(x, [names[operand] for operand in x.inputs])
             lines.append(f"{names[x]}: {x.dtype}{list(x.shape)} = {text}")
         pairs = zip(self.state, self.updates, strict=True)
         lines += [f"{old.attr!r} <- {names[new]}" for old, new in pairs if new is not old]
         return "\n".join([*lines, f"return {', '.join(names[x] for x in self.outputs)}"])
+
+
+def _describe(x: Node, operands: list[str]) -> str:
+    if x.op == "scan":
+        return f"scan({', '.join(operands)})\n{x.attr.body}".replace("\n", "\n    ")
+    attr = [] if x.attr is None or x.op == "literal" else [str(x.attr)]
+    return f"{x.op}({', '.join([*operands, *attr])})"
 
 
 class Scan(NamedTuple):
@@ -170,6 +174,7 @@ class Scan(NamedTuple):
 
     body: Graph
     sliced: int
+    """The number of `xs`."""
     length: int
     reverse: bool
 

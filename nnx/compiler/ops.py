@@ -28,10 +28,10 @@ MAPS = (
     *INTEGER_PAIRS,
     *("negative", "abs", "where", "astype"),
 )
-"""Elementwise operations, with NumPy's meaning. Operands have the shape of the result."""
+"""The elementwise operations, of kind "map", with NumPy's meaning and operands of one shape."""
 
 REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
-"""Each reduction and the map that combines two of its partial results. `attr` is the axes."""
+"""Each reduction and the operation that combines two of its partial results. `attr` is the axes."""
 
 KINDS: dict[str, Kind] = {
     "input": "leaf",  # attr: its name

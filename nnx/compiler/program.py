@@ -22,8 +22,8 @@ def check_argument(name: str, array: Any, spec: Spec) -> None:
             "convert it with the backend's asarray"
         )
     shape = tuple(spec.shape)
-    if shape[:1] == (ANY_ROWS,):
-        shape = (*array.shape[:1], *shape[1:]) if array.ndim else shape
+    if shape[:1] == (ANY_ROWS,) and array.ndim > 0:
+        shape = (array.shape[0], *shape[1:])
     if array.shape != shape or array.dtype != np.dtype(spec.dtype) or not array.flags.c_contiguous:
         order = "" if array.flags.c_contiguous else ", not in C order"
         raise InputError(

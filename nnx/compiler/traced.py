@@ -23,7 +23,9 @@ def namespace() -> Any:
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., "Traced"]:
     def method(*operands: Any) -> "Traced":
-        return getattr(namespace(), name)(*(operands[::-1] if reflected else operands))
+        if reflected:
+            operands = operands[::-1]
+        return getattr(namespace(), name)(*operands)
 
     return method
 
@@ -79,27 +81,34 @@ class Traced:
 
     def __getitem__(self, key: Any) -> "Traced":
         keys = list(key) if isinstance(key, tuple) else [key]
-        free = self.ndim - sum(k is not None and k is not ... for k in keys)
-        if free < 0:
+        unindexed = self.ndim - sum(k is not None and k is not ... for k in keys)
+        if unindexed < 0:
             raise IndexError(f"too many indices for an array of shape {self.shape}")
-        if not all(k is None or k is ... or isinstance(k, int | np.integer | slice) for k in keys):
-            if all(map(_holds_integers, keys)):
-                return namespace().take_at(self, keys)
-            raise TraceError(
-                "a traced array cannot be indexed by a mask, or by an array beside a slice; "
-                f"use xp.take or xp.where, {EAGER_REMEDY}"
-            )
-        at = keys.index(...) if ... in keys else len(keys)
-        keys[at : at + 1] = [slice(None)] * free
+        if all(k is None or k is ... or isinstance(k, int | np.integer | slice) for k in keys):
+            ellipsis = keys.index(...) if ... in keys else len(keys)
+            keys[ellipsis : ellipsis + 1] = [slice(None)] * unindexed
+            return self._slice(keys)
+        if all(map(_holds_integers, keys)):
+            return namespace().take_at(self, keys)
+        raise TraceError(
+            "a traced array cannot be indexed by a mask, or by an array beside a slice; "
+            f"use xp.take or xp.where, {EAGER_REMEDY}"
+        )
+
+    def _slice(self, keys: list[Any]) -> "Traced":
+        """`keys` has an integer or a slice for each axis, and None for each new one."""
         ranges: list[range] = []
         shape = []
-        for k in keys:
-            if k is None:
+        for key in keys:
+            if key is None:
                 shape.append(1)
                 continue
-            chosen = range(self.shape[len(ranges)])[k]
-            ranges.append(chosen if isinstance(k, slice) else range(chosen, chosen + 1))
-            shape += [len(chosen)] if isinstance(k, slice) else []
+            chosen = range(self.shape[len(ranges)])[key]
+            if isinstance(key, slice):
+                ranges.append(chosen)
+                shape.append(len(chosen))
+            else:
+                ranges.append(range(chosen, chosen + 1))
         return Traced(build.reshape(build.select(self.node, ranges), tuple(shape)))
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:

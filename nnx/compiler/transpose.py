@@ -7,8 +7,6 @@ each of its operations, last to first, multiplies by the Jacobian itself.
 import itertools
 from collections.abc import Callable
 
-import numpy as np
-
 from nnx.arrays import Array
 from nnx.compiler import build
 from nnx.compiler import namespace as xp
@@ -37,37 +35,47 @@ def transposed(function: Callable[[Array], Array | None], like: Array, vector: A
     linear = {argument, *steps}
     if result not in linear:
         raise NoTranspose
-    sums = {result: vector}
+    totals = {result: vector}
     for x in reversed(steps):
-        places = [i for i, operand in enumerate(x.inputs) if operand in linear]
-        if not _is_linear(x, places):
+        positions = [i for i, operand in enumerate(x.inputs) if operand in linear]
+        if not _is_linear(x, positions):
             raise NoTranspose
-        for i in places:
-            operand, term = x.inputs[i], _rule(x, i, sums[x])
-            sums[operand] = sums[operand] + term if operand in sums else term
-    return sums[argument]
+        for i in positions:
+            operand, term = x.inputs[i], _rule(x, i, totals[x])
+            totals[operand] = totals[operand] + term if operand in totals else term
+    return totals[argument]
 
 
-def _is_linear(x: Node, places: list[int]) -> bool:
+def _is_linear(x: Node, positions: list[int]) -> bool:
+    """Whether `x` can be linear in its operands at these `positions`, taken together."""
     if x.op in ("multiply", "matmul"):
-        return len(places) == 1
-    return {"divide": 1, "where": 0}.get(x.op) not in places
+        return len(positions) == 1
+    if x.op == "divide":
+        return 1 not in positions  # the divisor
+    if x.op == "where":
+        return 0 not in positions  # the condition
+    return True
 
 
 def _rule(x: Node, i: int, vector: Array) -> Array:
     """The transpose of `x`, as a function of its operand `i`, times `vector`."""
     operands, shape = [Traced(operand) for operand in x.inputs], x.inputs[i].shape
-    front = vector.ndim - len(x.shape)
+    front = vector.ndim - len(x.shape)  # the axes that stack several vectors
     stack = vector.shape[:front]
     match x.op:
-        case "add" | "subtract" | "negative":
-            return vector if (x.op, i) == ("subtract", 0) or x.op == "add" else -vector
+        case "add":
+            return vector
+        case "subtract":
+            return vector if i == 0 else -vector
+        case "negative":
+            return -vector
         case "multiply":
             return vector * operands[1 - i]
         case "divide":
             return vector / operands[1]
         case "where":
-            return xp.where(operands[0], *((vector, 0.0) if i == 1 else (0.0, vector)))
+            condition = operands[0]
+            return xp.where(condition, vector, 0.0) if i == 1 else xp.where(condition, 0.0, vector)
         case "matmul" if i == 1:
             return operands[0].mT @ vector
         case "matmul":
@@ -77,16 +85,20 @@ def _rule(x: Node, i: int, vector: Array) -> Array:
         case "reshape":
             return xp.reshape(vector, stack + shape)
         case "permute":
-            return xp.permute_dims(vector, [*range(front), *(front + np.argsort(x.attr)).tolist()])
+            inverse = [front + x.attr.index(axis) for axis in range(len(shape))]
+            return xp.permute_dims(vector, [*range(front), *inverse])
         case "broadcast":
-            stretched = tuple(front + axis for axis, n in enumerate(shape) if n != x.shape[axis])
-            return xp.sum(vector, axis=stretched, keepdims=True)
+            broadcast_axes = tuple(
+                front + axis for axis, n in enumerate(shape) if n != x.shape[axis]
+            )
+            return xp.sum(vector, axis=broadcast_axes, keepdims=True)
         case "sum":
             kept = tuple(1 if axis in x.attr else n for axis, n in enumerate(shape))
             return xp.broadcast_to(xp.reshape(vector, stack + kept), stack + shape)
         case "concat":
             edges = [0, *itertools.accumulate(piece.shape[x.attr] for piece in x.inputs)]
-            return vector[(*[slice(None)] * (front + x.attr), slice(edges[i], edges[i + 1]))]
+            earlier_axes = [slice(None)] * (front + x.attr)
+            return vector[(*earlier_axes, slice(edges[i], edges[i + 1]))]
         case "slice" if all(step == 1 for _, step in x.attr):
             axes = zip(x.attr, x.shape, shape, strict=True)
             widths = [(start, n - start - taken) for (start, _), taken, n in axes]

@@ -30,15 +30,16 @@ def sinusoids(xp: Namespace, positions: Array, width: int, dtype: Any) -> Array:
     odd = columns & 1
     rates = xp.exp(xp.astype(columns - odd, dtype) * (-math.log(10_000) / width))
     angles = xp.astype(positions, dtype)[..., None] * rates
-    return xp.sin(angles + xp.astype(odd, dtype) * (math.pi / 2))
+    return xp.sin(angles + xp.astype(odd, dtype) * (math.pi / 2))  # cos(a) is sin(a + π / 2)
 
 
 def widen(xp: Namespace, ids: Array) -> Array:
-    """`ids` in a dtype that holds any table's length; to uint8, 256 is an error or is zero."""
-    narrow = xp.isdtype(ids.dtype, ("bool", "integral")) and (
-        ids.dtype == xp.bool or xp.iinfo(ids.dtype).bits < 32
-    )
-    return xp.astype(ids, xp.int32) if narrow else ids
+    """`ids` in a dtype that holds any table's length. Beside uint8, 256 raises or wraps to 0."""
+    if ids.dtype == xp.bool or (
+        xp.isdtype(ids.dtype, "integral") and xp.iinfo(ids.dtype).bits < 32
+    ):
+        return xp.astype(ids, xp.int32)
+    return ids
 
 
 def _rows(xp: Namespace, ids: Array, length: int) -> tuple[Array, Array]:

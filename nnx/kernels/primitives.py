@@ -23,6 +23,8 @@ OUT_OF_RANGE = "an index is out of range in xp.take, xp.take_along_axis, x[indic
 
 
 def primitive(definition: Function) -> Function:
+    """Use `xp.nnx_<name>` in place of `definition`, where the namespace has it."""
+
     @functools.wraps(definition)
     def dispatch(xp: Namespace, *args: Any, **kwargs: Any) -> Any:
         native = getattr(xp, f"nnx_{definition.__name__}", None)
@@ -92,7 +94,8 @@ def windows(xp: Namespace, x: Array, size: Shape, stride: Shape, dilation: Shape
     shifted = []
     for corner in itertools.product(*map(range, size)):
         axes = zip(corner, dilation, spans, stride, strict=True)
-        shifted.append(x[(slice(None), *(slice(k * d, k * d + n, s) for k, d, n, s in axes), ...)])
+        space = [slice(k * d, k * d + span, s) for k, d, span, s in axes]
+        shifted.append(x[(slice(None), *space, ...)])
     stacked = xp.stack(shifted, axis=-2)
     return xp.reshape(stacked, (*stacked.shape[:-2], *size, x.shape[-1]))
 
@@ -110,7 +113,8 @@ def scan(
     ys = {}
     for t in reversed(times) if reverse else times:
         carry, ys[t] = body(carry, tuple(x[t, ...] for x in xs))
-    return carry, tuple(xp.stack(y) for y in zip(*(ys[t] for t in times), strict=True))
+    by_output = zip(*(ys[t] for t in times), strict=True)
+    return carry, tuple(xp.stack(steps) for steps in by_output)
 
 
 @primitive
@@ -127,16 +131,12 @@ def all_reduce(xp: Namespace, x: Array, group: Callable[[Array], None]) -> Array
 
 def pad(xp: Namespace, x: Array, widths: Sequence[tuple[int, int]], value: float = 0) -> Array:
     """`x` with `(before, after)` entries of `value` added along each axis."""
+
+    def filler(axis: int, length: int) -> Array:
+        shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
+        return xp.full(shape, value, dtype=x.dtype, device=x.device)
+
     for axis, (before, after) in enumerate(widths):
         if before or after:
-            left, right = (
-                xp.full(
-                    (*x.shape[:axis], n, *x.shape[axis + 1 :]),
-                    value,
-                    dtype=x.dtype,
-                    device=x.device,
-                )
-                for n in (before, after)
-            )
-            x = xp.concat([left, x, right], axis=axis)
+            x = xp.concat([filler(axis, before), x, filler(axis, after)], axis=axis)
     return x

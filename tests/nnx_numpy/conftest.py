@@ -16,11 +16,11 @@ def every_cpu(request, monkeypatch):
 @pytest.fixture
 def eager_threads(monkeypatch):
     """Share out even the smallest kernels, so that small tests reach the threaded code."""
-    monkeypatch.setattr("nnx_numpy.sharing.WAIT_CYCLES", 0)
+    monkeypatch.setattr("nnx_numpy.sharing.BARRIER_CYCLES", 0)
     monkeypatch.setattr("nnx_numpy.sharing.SHARE_CYCLES", 0)
-    monkeypatch.setattr("nnx_numpy.sharing.FAR_CYCLES_PER_BYTE", 0)
+    monkeypatch.setattr("nnx_numpy.sharing.REMOTE_CYCLES_PER_BYTE", 0)
     monkeypatch.setattr("nnx_numpy.sharing.CYCLES_PER_THREAD", 0.01)
-    for module in ("sharing", "crew"):
+    for module in ("sharing", "dispatch"):
         monkeypatch.setattr(f"nnx_numpy.{module}.THREADED_CALL_CYCLES", 0)
     compile_graph.cache_clear()
     yield

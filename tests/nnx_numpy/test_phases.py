@@ -35,7 +35,7 @@ def reverse_shares(monkeypatch):
         compile_graph.cache_clear()
         monkeypatch.setattr(Function, "call", in_reverse)
 
-    monkeypatch.setattr("nnx_numpy.crew.THREADED_CALL_CYCLES", float("inf"))
+    monkeypatch.setattr("nnx_numpy.dispatch.THREADED_CALL_CYCLES", float("inf"))
     return switch
 
 

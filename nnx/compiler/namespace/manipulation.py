@@ -14,25 +14,25 @@ from nnx.compiler.traced import Traced, as_node, common_dtype
 Axes = int | Sequence[int]
 
 
-def _stand_in(x: Traced) -> np.ndarray:
+def _shape_only(x: Traced) -> np.ndarray:
     """An array of the same shape that takes no memory, on which NumPy works out result shapes."""
     return np.broadcast_to(np.False_, x.shape)
 
 
 def reshape(x: Traced, /, shape: Shape, *, copy: bool | None = None) -> Traced:
-    return Traced(build.reshape(as_node(x), _stand_in(x).reshape(shape).shape))
+    return Traced(build.reshape(as_node(x), _shape_only(x).reshape(shape).shape))
 
 
 def expand_dims(x: Traced, /, axis: Axes = 0) -> Traced:
-    return reshape(x, np.expand_dims(_stand_in(x), axis).shape)
+    return reshape(x, np.expand_dims(_shape_only(x), axis).shape)
 
 
 def squeeze(x: Traced, /, axis: int | Shape) -> Traced:
-    return reshape(x, _stand_in(x).squeeze(axis).shape)
+    return reshape(x, _shape_only(x).squeeze(axis).shape)
 
 
 def broadcast_to(x: Traced, /, shape: Shape) -> Traced:
-    return Traced(build.broadcast(as_node(x), np.broadcast_to(_stand_in(x), shape).shape))
+    return Traced(build.broadcast(as_node(x), np.broadcast_to(_shape_only(x), shape).shape))
 
 
 def broadcast_arrays(*arrays: Traced) -> tuple[Traced, ...]:
@@ -41,14 +41,17 @@ def broadcast_arrays(*arrays: Traced) -> tuple[Traced, ...]:
 
 
 def meshgrid(*arrays: Traced, indexing: str = "xy") -> tuple[Traced, ...]:
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f"meshgrid: indexing must be 'xy' or 'ij', got {indexing!r}")
     axes = list(range(len(arrays)))
-    axes[:2] = {"ij": axes[:2], "xy": axes[:2][::-1]}[indexing]
-    shapes = ([-1 if a == axis else 1 for a in range(len(axes))] for axis in axes)
-    return broadcast_arrays(*map(reshape, arrays, map(tuple, shapes)))
+    if indexing == "xy":
+        axes[:2] = reversed(axes[:2])
+    shapes = [tuple(-1 if a == axis else 1 for a in range(len(axes))) for axis in axes]
+    return broadcast_arrays(*map(reshape, arrays, shapes))
 
 
 def permute_dims(x: Traced, /, axes: Sequence[int]) -> Traced:
-    _stand_in(x).transpose(axes)
+    _shape_only(x).transpose(axes)  # raises NumPy's error for bad axes
     return Traced(build.permute(as_node(x), normalize_axis_tuple(tuple(axes), x.ndim)))
 
 
@@ -91,8 +94,10 @@ def roll(x: Traced, /, shift: int | Shape, *, axis: int | Shape | None = None) -
     if axis is None:
         return reshape(roll(reshape(x, (-1,)), shift, axis=0), x.shape)
     for by, along in np.broadcast(shift, axis):
-        front, at = moveaxis(x, along, 0), -by % x.shape[along]
-        x = concat([moveaxis(part, 0, along) for part in (front[at:], front[:at])], axis=along)
+        rows = moveaxis(x, along, 0)
+        first = -by % x.shape[along]  # the entry that comes to the front
+        parts = rows[first:], rows[:first]
+        x = concat([moveaxis(part, 0, along) for part in parts], axis=along)
     return x
 
 

@@ -38,6 +38,7 @@ def _reduce(op: str, x: Traced, axis: Axis, keepdims: bool) -> Traced:
 
 
 def _widened(x: Traced, dtype: Any) -> Traced:
+    """`x` in the dtype in which NumPy would sum it."""
     return asarray(x, dtype=np.zeros(0, x.dtype).sum(dtype=dtype).dtype)
 
 
@@ -78,16 +79,15 @@ def var(
     x: Traced, /, *, axis: Axis = None, correction: float = 0, keepdims: bool = False
 ) -> Traced:
     squares = square(x - mean(x, axis=axis, keepdims=True))
-    return sum(squares, axis=axis, keepdims=keepdims) / builtins.max(
-        _count(x, axis) - correction, 0
-    )
+    degrees_of_freedom = builtins.max(_count(x, axis) - correction, 0)
+    return sum(squares, axis=axis, keepdims=keepdims) / degrees_of_freedom
 
 
 def std(x: Traced, /, **options: Any) -> Traced:
     return sqrt(var(x, **options))
 
 
-def _first(extreme: str, x: Traced, axis: int | None, keepdims: bool) -> Traced:
+def _arg_extreme(extreme: str, x: Traced, axis: int | None, keepdims: bool) -> Traced:
     """Where the maximum or minimum first occurs. As in NumPy, NaN counts as both."""
     count = _count(x, axis)
     shape = tuple(n if a in _axes(x, axis) else 1 for a, n in enumerate(x.shape))
@@ -98,11 +98,11 @@ def _first(extreme: str, x: Traced, axis: int | None, keepdims: bool) -> Traced:
 
 
 def argmax(x: Traced, /, *, axis: int | None = None, keepdims: bool = False) -> Traced:
-    return _first("max", x, axis, keepdims)
+    return _arg_extreme("max", x, axis, keepdims)
 
 
 def argmin(x: Traced, /, *, axis: int | None = None, keepdims: bool = False) -> Traced:
-    return _first("min", x, axis, keepdims)
+    return _arg_extreme("min", x, axis, keepdims)
 
 
 def _cumulative(
@@ -143,17 +143,19 @@ def vecdot(a: Traced, b: Traced, /, *, axis: int = -1) -> Traced:
 def matmul(a: Traced, b: Traced, /) -> Traced:
     dtype = common_dtype(a, b)
     a, b = asarray(a, dtype=dtype), asarray(b, dtype=dtype)
-    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2:][0] or dtype.kind == "b":
+    summed_axis = -2 if b.ndim > 1 else -1
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[summed_axis] or dtype.kind == "b":
         raise ValueError(f"matmul: cannot multiply {dtype} shapes {a.shape} and {b.shape}")
     if a.ndim == 1:
-        return squeeze(a[None] @ b, axis=-2 if b.ndim > 1 else -1)
+        return squeeze(a[None] @ b, axis=summed_axis)
     if b.ndim == 1:
         return squeeze(a @ b[:, None], axis=-1)
     if b.ndim == 2 and a.ndim > 2:  # one large product beats a batch of small ones
         rows = reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
         return reshape(rows @ b, (*a.shape[:-1], b.shape[-1]))
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return Traced(build.matmul(*(build.broadcast(x.node, batch + x.shape[-2:]) for x in (a, b))))
+    left, right = (build.broadcast(x.node, batch + x.shape[-2:]) for x in (a, b))
+    return Traced(build.matmul(left, right))
 
 
 def tensordot(a: Traced, b: Traced, /, *, axes: Any = 2) -> Traced:
