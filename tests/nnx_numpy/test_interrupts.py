@@ -45,7 +45,16 @@ def functions_of(work):
     return [code for code in seen if not code.co_flags & inspect.CO_GENERATOR]
 
 
-def test_ctrl_c_in_any_function_is_raised():
+@pytest.fixture
+def no_gc_callbacks():
+    """Those of hypothesis and JAX swallow an interrupt themselves."""
+    callbacks = gc.callbacks.copy()
+    gc.callbacks.clear()
+    yield
+    gc.callbacks.extend(callbacks)
+
+
+def test_ctrl_c_in_any_function_is_raised(no_gc_callbacks):
     def work():
         compile_anew()
         gc.collect(0)
