@@ -11,26 +11,19 @@ import numpy as np
 import nnx_cupy
 from nnx.arrays import DTYPES, Array, Arrays, Spec, Step
 from nnx.backend import Backend, Program, Run
-from nnx.compiler.blocking import Blocking
 from nnx.compiler.graph import Graph
 from nnx.compiler.guards import compile_guarded
 from nnx.compiler.program import check_argument
 from nnx.compiler.tracer import trace
 from nnx.errors import InputError
 from nnx_cupy import memory, namespace, nccl
-from nnx_cupy.code import LIBRARY_WORK, generate
+from nnx_cupy.code import generate
 from nnx_cupy.gpu import Gpu, find_gpu
+from nnx_cupy.limits import LIBRARY_WORK
 from nnx_cupy.program import CudaProgram
 
 DLPACK_ON_GPU = (2, 13)  # kDLCUDA and kDLCUDAManaged
 REAL_DTYPES = frozenset(map(np.dtype, DTYPES))
-BLOCKING = Blocking(
-    longest_reduction=4096,
-    reduction_block=1024,
-    column_block=512,
-    longest_product=2048,
-    product_block=768,
-)
 
 
 class CupyBackend(Backend):
@@ -172,7 +165,7 @@ class CupyBackend(Backend):
 
     def compile(self, step: Step, state: Mapping[str, Spec], inputs: Mapping[str, Spec]) -> Program:
         def program(graph: Graph) -> Program:
-            code = generate(BLOCKING.apply(graph), self.library_work, self.fuses_rows)
+            code = generate(graph, self.library_work, self.fuses_rows)
             return CudaProgram(self, code, dict(state), dict(inputs))
 
         return compile_guarded(self, trace(step, state, inputs), program)

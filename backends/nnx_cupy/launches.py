@@ -1,84 +1,215 @@
-"""Turns a plan's actions into few launches, by running independent kernels side by side."""
+"""Turns a plan's actions into few launches.
+
+Kernels that need each other's results become a chain, where that should be quicker than another
+launch. Kernels and chains that are independent run side by side.
+"""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from nnx.compiler.loops import Kernel
-from nnx.compiler.plan import Action, AllReduce, Call, Loop, Ref, flatten
+from nnx.compiler.plan import Action, AllReduce, Buffer, Call, Loop, Plan, Ref, calls_in, flatten
 from nnx.errors import BackendError
-from nnx_cupy.products import Gemm
+from nnx_cupy import limits
+from nnx_cupy.chains import Chain, Member, as_member
+from nnx_cupy.products import Gemm, as_gemm, in_batches
+from nnx_cupy.tiling import tile
 
 MOST_POINTERS = 4096 // 8
 """A launch has 4 KiB for its arguments."""
 
-MOST_KERNELS = 32
-SMALL_POINTS = 1 << 20
-"""Only kernels up to this size run ahead of their turn, since early results take up memory."""
+MOST_MEMBERS = 32
+MOST_CHAINED = 96
+"""In kernels. These two bound the size of an entry point, and so the time to compile it."""
 
 
-class Launch(NamedTuple):
-    """Generated kernels, none of which needs another's result."""
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """Generated code for members of which none needs another's result."""
 
-    kernels: tuple[Kernel, ...]
+    members: tuple[Member, ...]
     refs: tuple[Ref, ...]
-    """The arguments of each kernel in turn."""
+    """The arguments: each distinct pointer to global memory."""
+    depth: int
+    """How many loops are around the launch. Those within it are its own to run."""
+
+    @property
+    def blocks(self) -> int:
+        return sum(member.blocks for member in self.members)
+
+
+def argument_for(ref: Ref, depth: int) -> Ref:
+    """Where `ref` points as a launch within `depth` loops starts."""
+    return ref._replace(moves=tuple(move for move in ref.moves if move[0] < depth))
 
 
 class Product(NamedTuple):
+    """A call of cuBLAS."""
+
     gemm: Gemm
     refs: tuple[Ref, ...]
 
 
-def schedule(
-    actions: Sequence[Action], library: Callable[[Kernel], Gemm | None]
-) -> tuple[Any, ...]:
-    """The same work as `Launch`es, `Product`s, `AllReduce`s and `Loop`s of these.
+def schedule(plan: Plan, library_work: int, fuses_rows: bool) -> tuple[Any, ...]:
+    """The plan's work as `Launch`es, `Product`s, `AllReduce`s and `Loop`s of these."""
+    uses = Counter(ref.buffer for action, _ in flatten(plan.actions) for ref in action.refs)
+    for buffer in plan.given:
+        del uses[buffer]
+    return _Scheduler(library_work, fuses_rows, uses).actions(plan.actions, depth=0)
 
-    Work that cannot share a launch goes first, so that each launch finds the most kernels ready.
-    """
-    waiting = dict(enumerate(_needs(actions)))
-    gemms = [library(a.kernel) if isinstance(a, Call) else None for a in actions]
-    scheduled: list[Any] = []
-    while waiting:
-        turn = next(iter(waiting))
-        ready = [i for i, needs in waiting.items() if not needs]
-        ready = [i for i in ready if i == turn or _is_small(actions[i])]
-        alone = [i for i in ready if gemms[i] or not isinstance(actions[i], Call)]
-        done = alone[:1] or _what_fits(ready, actions)
-        action, gemm = actions[done[0]], gemms[done[0]]
+
+@dataclass(frozen=True)
+class _Scheduler:
+    library_work: int
+    fuses_rows: bool
+    scratch_uses: Mapping[Buffer, int]
+
+    def actions(self, actions: Sequence[Action], depth: int) -> tuple[Any, ...]:
+        """Work that cannot share a launch goes first, so that each launch finds the most ready."""
+        waiting = dict(enumerate(_needs(actions)))
+        singles = {i: Chain((), action) for i, action in enumerate(actions)}
+        generated = {i: chain for i, chain in singles.items() if self._is_generated(chain)}
+        scheduled: list[Any] = []
+        while waiting:
+            # Large results are made in the plan's order, since early ones would take up memory.
+            next_large = next((i for i in waiting if not _is_small(actions[i])), None)
+            ready = [i for i, needs in waiting.items() if not needs]
+            ready = [i for i in ready if i == next_large or _is_small(actions[i])]
+            done = [i for i in ready if i not in generated][:1]
+            if done:
+                scheduled += self._alone(actions[done[0]], depth)
+            else:
+                filling = _Filling(generated, waiting)
+                filling.start(ready)
+                if self.fuses_rows:
+                    filling.extend()
+                scheduled += self._launches(filling.chains(), depth)
+                done = list(filling.chain_of)
+            for i in done:
+                del waiting[i]
+            for needs in waiting.values():
+                needs.difference_update(done)
+        return tuple(scheduled)
+
+    def _is_generated(self, single: Chain) -> bool:
+        """Whether an action can be part of a launch. A loop can, if its blocks never meet."""
+        inner = list(flatten([single.last]))
+        if any(not isinstance(action, Call) or action.kernel.library for action, _ in inner):
+            return False
+        if single.is_single:
+            return True
+        if not self.fuses_rows or not single.calls or not _fits([single]):
+            return False
+        one_by_one = sum(
+            times * (limits.LAUNCH_CYCLES + tile(call.kernel).cycles)
+            for call, (_, times) in zip(single.calls, inner, strict=True)
+        )
+        return single.cycles <= one_by_one * limits.CACHE_ADVANTAGE
+
+    def _alone(self, action: Action, depth: int) -> list[Any]:
         if isinstance(action, Loop):
-            scheduled.append(action._replace(body=schedule(action.body, library)))
-        elif alone:
-            scheduled.append(Product(gemm, action.refs) if gemm else action)
-        else:
-            calls: list[Any] = [actions[i] for i in done]
-            refs = tuple(ref for call in calls for ref in call.refs)
-            scheduled.append(Launch(tuple(call.kernel for call in calls), refs))
-        for i in done:
-            del waiting[i]
-        for needs in waiting.values():
-            needs.difference_update(done)
-    return tuple(scheduled)
+            return [action._replace(body=self.actions(action.body, depth + 1))]
+        if isinstance(action, AllReduce):
+            return [action]
+        gemm = as_gemm(action.kernel)
+        assert gemm
+        return [Product(part, action.refs) for part in in_batches(gemm)]
+
+    def _launches(self, chains: Sequence[Chain], depth: int) -> list[Any]:
+        if len(chains) == 1 and chains[0].is_single:
+            # A product that was kept for fusion, and has found nothing to fuse with.
+            (call,) = chains[0].calls
+            if math.prod(call.kernel.loops) >= self.library_work and as_gemm(call.kernel):
+                return self._alone(call, depth)
+        members = {chain: as_member(chain, self.scratch_uses) for chain in chains}
+        streaming = [
+            member
+            for chain, member in members.items()
+            if chain.cycles > limits.STREAMING_CYCLES and not member.tile_bytes
+        ]
+        if streaming and any(member.tile_bytes for member in members.values()):
+            others = [member for member in members.values() if member not in streaming]
+            return [_launch(streaming, depth), _launch(others, depth)]
+        return [_launch(list(members.values()), depth)]
+
+
+def _launch(members: Sequence[Member], depth: int) -> Launch:
+    refs = (
+        argument_for(ref, depth)
+        for member in members
+        for call in calls_in(member.actions)
+        for ref in call.refs
+        if ref.buffer not in member.shared.offsets
+    )
+    return Launch(tuple(members), tuple(dict.fromkeys(refs)), depth)
+
+
+class _Filling:
+    """Chooses the actions of one launch."""
+
+    def __init__(self, singles: Mapping[int, Chain], waiting: Mapping[int, set[int]]) -> None:
+        self._singles, self._waiting = singles, waiting
+        self.chain_of: dict[int, Chain] = {}
+        self._unfused_cycles: dict[int, float] = {}
+        """When each action would end, if it had to wait for a launch after those that it needs."""
+
+    def chains(self) -> list[Chain]:
+        """Longest first, since blocks start in order."""
+        return sorted(dict.fromkeys(self.chain_of.values()), key=lambda chain: -chain.cycles)
+
+    def start(self, ready: Sequence[int]) -> None:
+        for i in ready[:MOST_MEMBERS]:
+            if _pointers([*self.chain_of.values(), self._singles[i]]) <= MOST_POINTERS:
+                self.chain_of[i] = self._singles[i]
+                self._unfused_cycles[i] = self._singles[i].cycles
+        if not self.chain_of:
+            raise BackendError(
+                f"one fused expression uses {_pointers([self._singles[ready[0]]])} arrays, and a "
+                f"GPU kernel takes at most {MOST_POINTERS}; stack them into fewer, or pass "
+                "compile=False"
+            )
+
+    def extend(self) -> None:
+        """Chain on what needs only this launch's results.
+
+        What costs little goes first. Otherwise an early sum over all rows could take a chain
+        down to one block, before it is known how much work the rest of the chain has.
+        """
+        for allowance in (limits.LAUNCH_CYCLES / 4, limits.LAUNCH_CYCLES):
+            for i, needs in self._waiting.items():
+                follows = needs and needs <= self.chain_of.keys()
+                if follows and i in self._singles and i not in self.chain_of:
+                    self._try_to_chain(i, allowance)
+
+    def _try_to_chain(self, i: int, allowance: float) -> None:
+        needs, single = sorted(self._waiting[i]), self._singles[i]
+        earlier = tuple(dict.fromkeys(self.chain_of[j] for j in needs))
+        chain = Chain(earlier, single.last)
+        others = [other for other in self.chains() if other not in earlier]
+        if not _fits([chain, *others]):
+            return
+        own_cycles = single.cycles * limits.CACHE_ADVANTAGE
+        cut_here = max(part.cycles for part in earlier) + allowance + own_cycles
+        unfused = max(self._unfused_cycles[j] for j in needs) + limits.LAUNCH_CYCLES + own_cycles
+        members = [j for j, other in self.chain_of.items() if other in earlier]
+        all_unfused = max(unfused, *(self._unfused_cycles[j] for j in members))
+        if chain.cycles <= min(cut_here, all_unfused):
+            self.chain_of.update(dict.fromkeys([*members, i], chain))
+            self._unfused_cycles[i] = unfused
+
+
+def _fits(chains: Sequence[Chain]) -> bool:
+    return len(chains[0].calls) <= MOST_CHAINED and _pointers(chains) <= MOST_POINTERS
+
+
+def _pointers(chains: Iterable[Chain]) -> int:
+    return len({ref for chain in chains for call in chain.calls for ref in call.refs})
 
 
 def _is_small(action: Action) -> bool:
-    return isinstance(action, Call) and math.prod(action.kernel.shape) <= SMALL_POINTS
-
-
-def _what_fits(ready: Sequence[int], actions: Sequence[Action]) -> list[int]:
-    chosen, pointers = [], 0
-    for i in ready[:MOST_KERNELS]:
-        pointers += len(actions[i].refs)
-        if pointers <= MOST_POINTERS:
-            chosen.append(i)
-    if not chosen:
-        raise BackendError(
-            f"one fused expression uses {len(actions[ready[0]].refs)} arrays, and a GPU kernel "
-            f"takes at most {MOST_POINTERS}; stack them into fewer, or pass compile=False"
-        )
-    return chosen
+    return isinstance(action, Call) and math.prod(action.kernel.shape) <= limits.SMALL_POINTS
 
 
 def _needs(actions: Sequence[Action]) -> Iterator[set[int]]:
@@ -101,10 +232,12 @@ def _touched(action: Action) -> tuple[set[Hashable], set[Hashable]]:
         both: set[Hashable] = {action.refs[0].buffer, AllReduce}
         return both, both
     if isinstance(action, Loop):
-        reads, writes = zip(*(_touched(inner) for inner, _ in flatten([action])), strict=True)
-        return set().union(*reads, *writes), set().union(*writes)
+        inner = [_touched(action) for action, _ in flatten([action])]
+        written = {x for _, writes in inner for x in writes}
+        return {x for reads, _ in inner for x in reads} | written, written
     kernel, refs = action
     loaded = [v.access.arg for v in kernel.values if v.access and v.op == "load"]
     stored = [store.access.arg for store in kernel.stores]
-    loaded += stored if kernel.scattered is not None else []
+    if kernel.scattered is not None:
+        loaded += stored
     return {refs[arg].buffer for arg in loaded}, {refs[arg].buffer for arg in stored}

@@ -51,3 +51,124 @@ template <int LANES, int STEP, class T, class Combine> INLINE T across(T value, 
     }
     return value;
 }
+
+template <class T> INLINE void atomic_add(T* place, T value) { atomicAdd(place, value); }
+
+INLINE void atomic_add(int64* place, int64 value) {  // CUDA has only the unsigned form
+    atomicAdd(reinterpret_cast<uint64*>(place), uint64(value));
+}
+
+// Numbers that are not negative have the same order as their bits.
+template <class T> INLINE void atomic_maximum(T* place, T value) {
+    if (!(value > 0)) return;
+    if constexpr (sizeof(T) == 4)
+        atomicMax(reinterpret_cast<uint32*>(place), *reinterpret_cast<uint32*>(&value));
+    else
+        atomicMax(reinterpret_cast<uint64*>(place), *reinterpret_cast<uint64*>(&value));
+}
+
+INLINE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
+INLINE double multiply_add(double a, double b, double c) { return fma(a, b, c); }
+
+// DEPTH terms of WIDTH rows of a left operand, or columns of a right one. Threads fetch them into
+// registers in the order of memory, BY_TERMS or not, and later put them in shared memory.
+template <class T, int WIDTH, int DEPTH, bool BY_TERMS> struct Panel {
+    static constexpr int PITCH = WIDTH | 1;  // odd, so that either order meets every bank
+    static constexpr int SIZE = WIDTH * DEPTH, SHARE = (SIZE + THREADS - 1) / THREADS;
+    T* shared;
+    T fetched[SHARE];
+
+    INLINE uint32 line_of(uint32 n) { return BY_TERMS ? n / DEPTH : n % WIDTH; }
+    INLINE uint32 term_of(uint32 n) { return BY_TERMS ? n % DEPTH : n / WIDTH; }
+
+    __device__ __forceinline__ T& at(uint32 line, uint32 term) { return shared[term * PITCH + line]; }
+
+    template <class Load, class Index>
+    __device__ __forceinline__ void fetch(Load load, Index first_line, Index first_term) {
+#pragma unroll
+        for (int i = 0; i < SHARE; i++) {
+            const uint32 n = i * THREADS + threadIdx.x;
+            if (n < SIZE) fetched[i] = load(first_line + line_of(n), first_term + term_of(n));
+        }
+    }
+
+    __device__ __forceinline__ void publish() {
+#pragma unroll
+        for (int i = 0; i < SHARE; i++) {
+            const uint32 n = i * THREADS + threadIdx.x;
+            if (n < SIZE) at(line_of(n), term_of(n)) = fetched[i];
+        }
+    }
+};
+
+// Works out ROWS by COLUMNS sums of a product, from row `top` and column `side`, and hands each to
+// `finish`. A thread holds DOWN by ACROSS sums. If that leaves threads over, they form lanes that
+// share out the terms, and the lanes' sums are added in a fixed order. Loads give 0 past an end.
+//
+// If each thread holds all the rows, no two need the same element of the right operand. That can
+// then skip shared memory, and each thread loads DIRECT of its own terms at a time.
+template <class T, class Index, int ROWS, int COLUMNS, int DEPTH, int DOWN, int ACROSS, int DIRECT,
+          bool LEFT_BY_TERMS, bool RIGHT_BY_TERMS, class Left, class Right, class Finish>
+INLINE void multiply_tile(char* memory, Index top, Index side, Index terms,
+                          Left load_left, Right load_right, Finish finish) {
+    constexpr int HEIGHT = ROWS / DOWN, WIDTH = COLUMNS / ACROSS, LANES = THREADS / (HEIGHT * WIDTH);
+    constexpr bool LANES_ADJACENT = DIRECT && RIGHT_BY_TERMS;
+    const uint32 lane = LANES_ADJACENT ? threadIdx.x % LANES : threadIdx.x / (HEIGHT * WIDTH);
+    const uint32 place = LANES_ADJACENT ? threadIdx.x / LANES : threadIdx.x % (HEIGHT * WIDTH);
+    const uint32 row = place / WIDTH, column = place % WIDTH;
+    T* const shared = reinterpret_cast<T*>(memory);
+    Panel<T, ROWS, DEPTH, LEFT_BY_TERMS> left{shared};
+    Panel<T, DIRECT ? 1 : COLUMNS, DEPTH, RIGHT_BY_TERMS> right{shared + left.PITCH * DEPTH};
+
+    T sums[DOWN][ACROSS] = {};
+    // The next panels are on their way from global memory while these are multiplied.
+#pragma unroll 1
+    for (Index next = 0; next < terms + DEPTH; next += DEPTH) {
+        if (next < terms) {
+            left.fetch(load_left, top, next);
+            if constexpr (!DIRECT) right.fetch(load_right, side, next);
+        }
+        if (next > 0) {
+            constexpr int STEPS = DIRECT ? DIRECT : DEPTH / LANES % 4 == 0 ? 4 : 1;
+#pragma unroll 1
+            for (uint32 first = lane; first < DEPTH; first += STEPS * LANES) {
+                T factors[STEPS][ACROSS];
+#pragma unroll
+                for (int n = 0; n < STEPS * ACROSS; n++) {
+                    const uint32 term = first + n / ACROSS * LANES, line = column + n % ACROSS * WIDTH;
+                    factors[n / ACROSS][n % ACROSS] =
+                        DIRECT ? load_right(side + line, next - DEPTH + term) : right.at(line, term);
+                }
+#pragma unroll
+                for (int n = 0; n < STEPS * DOWN; n++) {
+                    const int step = n / DOWN, i = n % DOWN;
+                    const T factor = left.at(row + i * HEIGHT, first + step * LANES);
+#pragma unroll
+                    for (int j = 0; j < ACROSS; j++)
+                        sums[i][j] = multiply_add(factor, factors[step][j], sums[i][j]);
+                }
+            }
+            __syncthreads();  // the panels have been read
+        }
+        if (next < terms) {
+            left.publish();
+            if constexpr (!DIRECT) right.publish();
+            __syncthreads();  // the panels have been written
+        }
+    }
+
+    constexpr int LANE_PITCH = ROWS * COLUMNS + 32 / LANES;  // so that lanes use different banks
+#pragma unroll
+    for (int n = 0; n < DOWN * ACROSS; n++) {
+        const int i = n / ACROSS, j = n % ACROSS;
+        shared[lane * LANE_PITCH + (row + i * HEIGHT) * COLUMNS + column + j * WIDTH] = sums[i][j];
+    }
+    __syncthreads();  // the sums have been written
+#pragma unroll 1
+    for (uint32 n = threadIdx.x; n < ROWS * COLUMNS; n += THREADS) {
+        T sum = shared[n];
+        for (int other = 1; other < LANES; other++) sum += shared[other * LANE_PITCH + n];
+        finish(top + n / COLUMNS, side + n % COLUMNS, sum);
+    }
+    __syncthreads();  // the sums have been read
+}

@@ -1,12 +1,16 @@
 """Reads a matrix product's kernel as one call of cuBLAS, whose matrices are column-major."""
 
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from nnx.compiler.loops import Access, Kernel
 
 DTYPES = ("float16", "float32", "float64")
 LARGEST_INT = 2**31 - 1
+
+LARGEST_BATCH = 65_535
+"""The most that a grid can have along its third axis, where cuBLAS may put the batch."""
 
 
 class Matrix(NamedTuple):
@@ -45,7 +49,7 @@ def as_gemm(kernel: Kernel) -> Gemm | None:
 
     # Try each axis, or none, in each role. A row-major result makes the right factor `a`.
     roles = itertools.permutations([*range(outer), *[None] * (3 - outer)])
-    found = []
+    candidates = []
     for (m, n, batch), (left, right) in itertools.product(
         roles, itertools.permutations(kernel.factors())
     ):
@@ -54,8 +58,18 @@ def as_gemm(kernel: Kernel) -> Gemm | None:
         c = _matrix(kernel, kernel.stores[0].access, m, n, batch)
         if a and b and c and not c.transposed:
             rows, columns, terms, count = (_length(kernel, axis) for axis in (m, n, outer, batch))
-            found.append(Gemm(rows, columns, terms, count, a, b, c, dtype))
-    return min(found, key=lambda gemm: gemm.batch, default=None)
+            candidates.append(Gemm(rows, columns, terms, count, a, b, c, dtype))
+    return min(candidates, key=lambda gemm: gemm.batch, default=None)
+
+
+def in_batches(gemm: Gemm) -> Iterator[Gemm]:
+    """Calls that together do the work of `gemm`, each with a batch that cuBLAS takes."""
+    for first in range(0, gemm.batch, LARGEST_BATCH):
+        a, b, c = (
+            matrix._replace(offset=matrix.offset + first * matrix.batch_stride)
+            for matrix in (gemm.a, gemm.b, gemm.c)
+        )
+        yield gemm._replace(batch=min(LARGEST_BATCH, gemm.batch - first), a=a, b=b, c=c)
 
 
 def _length(kernel: Kernel, axis: int | None) -> int:

@@ -16,9 +16,9 @@ from nnx.compiler.scratch import Block, Scratch
 from nnx_cupy.code import Code
 from nnx_cupy.codegen import OPTIONS
 from nnx_cupy.launches import Product
+from nnx_cupy.limits import THREADS
 from nnx_cupy.memory import with_room
 from nnx_cupy.replay import Replay, Work
-from nnx_cupy.tiling import THREADS
 
 if TYPE_CHECKING:
     from nnx_cupy.backend import CupyBackend
@@ -57,12 +57,12 @@ class CudaRun:
         self._replays: WeakKeyDictionary[Block, dict[tuple[int, ...], Replay]] = WeakKeyDictionary()
 
         module = cupy.RawModule(code=code.source, options=OPTIONS)
-        self._functions = {
-            key: with_room(module.get_function, name) for key, name in code.entries.items()
-        }
+        names = dict.fromkeys(code.entries.values())
+        self._functions = {name: with_room(module.get_function, name) for name in names}
         self._own = {buffer: backend.variable(x) for buffer, x in code.plan.constants.items()}
-        # A single launch gains nothing from a graph, so it works on the caller's arrays.
-        self._captures = code.launch_count > 1
+        # A single launch works on the caller's arrays, unless it updates state. Such a step is
+        # repeated, and a graph saves Python from passing all its arguments each time.
+        self._captures = code.launch_count > 1 or code.graph.updates != code.graph.state
         if self._captures:
             inputs = zip(program.inputs, code.plan.inputs, strict=True)
             passing = [x for name, x in inputs if name not in fixed and x.shape[:1] != (ANY_ROWS,)]
@@ -158,8 +158,8 @@ class CudaRun:
                 gemm, action.gemm, addresses, precision, cupy.cuda.get_current_stream().ptr
             )
         # CuPy passes a Python int as 64 bits, which the kernel takes as a pointer.
-        grid = (self._code.blocks[action.kernels],)
-        return functools.partial(self._functions[action.kernels], grid, (THREADS,), addresses)
+        function = self._functions[self._code.entries[action]]
+        return functools.partial(function, (action.blocks,), (THREADS,), addresses)
 
 
 def _allocate(buffer: Buffer) -> Array:

@@ -5,12 +5,13 @@ the choice follows each array through the step, and prefers to leave its parts w
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from nnx.compiler.loops import Access, Kernel
-from nnx.compiler.plan import Buffer, Call, Plan, Ref, flatten
+from nnx.compiler.ownership import Touch, touches
+from nnx.compiler.plan import Buffer, Call, Plan, flatten
 from nnx_numpy.arrays import CACHE_LINE, floor_power_of_two
 from nnx_numpy.spans import Cut, Cuts, parts_of
 from nnx_numpy.vectors import ITEM_BYTES
@@ -41,27 +42,11 @@ class Work(NamedTuple):
     """For each axis that may be cut, the number that a share's size should be a multiple of."""
 
 
-class Touch(NamedTuple):
-    """One access of a call."""
-
-    ref: Ref
-    access: Access
-    writes: bool
-
-
 Placement: TypeAlias = tuple[Cut, ...] | None
 """How an array's elements are cut between the cores, smallest pieces first.
 
 With no cuts, the calling thread has it all. None means that every core has a copy.
 """
-
-
-def touches(call: Call) -> Iterator[Touch]:
-    kernel = call.kernel
-    loads = {value.access: False for value in kernel.values if value.op == "load"}
-    for access, writes in (loads | {store.access: True for store in kernel.stores}).items():
-        assert access
-        yield Touch(call.refs[access.arg], access, writes)
 
 
 def choose_cuts(

@@ -1,7 +1,9 @@
 """The loop IR that every code generator reads: one nest of loops around scalar operations."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +20,20 @@ class Access(NamedTuple):
     strides: tuple[int, ...]
     indirect: tuple[int, int] | None = None
     """`(value, stride)`: adds that int64 value times the stride, for gathers and scatters."""
+
+    def position(self) -> str:
+        """The element's number as an expression, with counters named `i0` and values `v0`."""
+        terms = [
+            f"i{axis}" if stride == 1 else f"{stride}*i{axis}"
+            for axis, stride in enumerate(self.strides)
+            if stride
+        ]
+        if self.indirect:
+            value, stride = self.indirect
+            terms.append(f"{stride}*v{value}")
+        if self.offset or not terms:
+            terms.append(str(self.offset))
+        return " + ".join(terms)
 
 
 class Value(NamedTuple):
@@ -63,6 +79,23 @@ class Kernel:
     """For a matrix product, its one reduction: the sum of the product of two plain loads."""
     scattered: int | None = None
     """If set, stores add to memory, and points that differ in so many leading axes may collide."""
+    combine: str = "add"
+    """How a scattered store changes memory: `add`, or `maximum`."""
+    library: bool = False
+    """Whether this is a bare matrix product that the backend's library will run."""
+    block_axes: int = 0
+    """How many leading axes number the blocks of rows, once `nnx.compiler.rows` has divided it."""
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(tuple(getattr(self, field.name) for field in fields(self)))
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(self.shape[: self.block_axes])
 
     @property
     def loops(self) -> Shape:
@@ -89,26 +122,27 @@ class Kernel:
         assert left and right
         return left, right
 
-    def __str__(self) -> str:
-        def position(access: Access) -> str:
-            terms = [
-                f"{s}*i{axis}".removeprefix("1*") for axis, s in enumerate(access.strides) if s
-            ]
-            terms += ["{1}*v{0}".format(*access.indirect)] if access.indirect else []
-            return " + ".join(terms + [str(access.offset)] * bool(access.offset or not terms))
+    def reindexed(self, move: Callable[[Access], Access], **changes: Any) -> "Kernel":
+        """A copy with `move` applied to each access, and other fields changed."""
+        values = tuple(v._replace(access=move(v.access)) if v.access else v for v in self.values)
+        stores = tuple(Store(move(access), value) for access, value in self.stores)
+        return replace(self, values=values, stores=stores, **changes)
 
+    def __str__(self) -> str:
         ranges = [f"i{axis} < {n}" for axis, n in enumerate(self.loops)]
         lines = [f"for {', '.join(ranges[: len(self.shape)]) or 'one point'}:"]
         for i, value in enumerate(self.values):
             if value.access:
-                text = position(value.access)
+                text = value.access.position()
                 text = f"arg{value.access.arg}[{text}]" if value.op == "load" else text
             elif value.op == "constant":
                 text = f"{value.constant:.7g}"
             else:
-                over = f" for {', '.join(ranges[len(self.shape) :])}" * (value.op in REDUCTIONS)
-                text = f"{value.op}({', '.join(f'v{arg}' for arg in value.args)}{over})"
+                operands = ", ".join(f"v{arg}" for arg in value.args)
+                if value.op in REDUCTIONS:
+                    operands += f" for {', '.join(ranges[len(self.shape) :])}"
+                text = f"{value.op}({operands})"
             lines.append(f"v{i}: {value.dtype} = {text}")
-        assign = "=" if self.scattered is None else "+="
-        lines += [f"arg{a.arg}[{position(a)}] {assign} v{value}" for a, value in self.stores]
+        assign = "=" if self.scattered is None else {"add": "+=", "maximum": "max="}[self.combine]
+        lines += [f"arg{a.arg}[{a.position()}] {assign} v{value}" for a, value in self.stores]
         return "\n    ".join(lines)

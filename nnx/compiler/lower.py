@@ -1,13 +1,15 @@
 """Lowers a graph to a plan: what to store, then tasks, then fused kernels in order."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from nnx.compiler import build
+from nnx.compiler.copies import without_copies_of_products
 from nnx.compiler.fusion import Group, Job, Needs, fuse, schedule
 from nnx.compiler.graph import Graph, Node, node, without_reshape
 from nnx.compiler.indexing import contiguous
@@ -16,30 +18,31 @@ from nnx.compiler.plan import Action, AllReduce, Buffer, Call, Loop, Plan, Ref
 from nnx.compiler.storage import stored_nodes
 from nnx.compiler.tasks import KernelBuilder, MustStore, Task, whole
 
-LibraryProduct: TypeAlias = Callable[[Kernel], bool]
 
+class Library(NamedTuple):
+    """A backend's library of matrix products.
 
-def lower(
-    graph: Graph, library_product: LibraryProduct | None = None, library_work: int = 0
-) -> Plan:
-    """The plan for one step.
-
-    A backend that leaves matrix products to a library says which ones that library takes. Each
-    product of at least `library_work` multiply-adds is then a kernel of its own, with its operands
-    copied if that makes it acceptable.
+    Each product that it wants is a kernel of its own, with its operands copied if that makes the
+    kernel acceptable.
     """
+
+    wants: Callable[[Node], bool]
+    accepts: Callable[[Kernel], bool]
+
+
+def lower(graph: Graph, library: Library | None = None) -> Plan:
+    """The plan for one step."""
     state, inputs, outputs = (
         tuple(map(Buffer.like, nodes)) for nodes in (graph.state, graph.inputs, graph.outputs)
     )
-    lowering = _Lowering(library_product, library_work)
+    lowering = _Lowering(library)
     actions = lowering.actions(graph, [*map(Ref, state + inputs)], [*map(Ref, outputs)], depth=0)
     return Plan(state, inputs, outputs, lowering.constants, actions)
 
 
 @dataclass
 class _Lowering:
-    library_product: LibraryProduct | None
-    library_work: int
+    library: Library | None
     constants: dict[Buffer, np.ndarray] = field(default_factory=dict)
 
     def actions(
@@ -89,53 +92,45 @@ class _Lowering:
                 for task in map(jobs.__getitem__, group.jobs):
                     assert isinstance(task, Task)
                     builder.add(task, keep=task.target in kept or not task.computes)
-                if (kernel := builder.kernel()).stores:
+                kernel = builder.kernel()
+                if self.library and self._for_library(first) and self.library.accepts(kernel):
+                    kernel = replace(kernel, library=True)
+                if kernel.stores:
                     actions.append(Call(kernel, tuple(map(home, builder.args))))
             elif first.op == "scan":
                 actions.append(self._loop(first, stored, home, depth))
             else:
                 actions.append(AllReduce(first.attr, (home(first),)))
+        if self.library and depth > 0:  # outside loops the target would be the step's own state
+            lasting = {ref.buffer for ref in (*given, *outputs)}
+            actions = without_copies_of_products(actions, lasting)
         return tuple(actions)
 
     def _alone(self, task: Task) -> bool:
         return task.op == "scatter_add" or self._for_library(task)
 
     def _for_library(self, task: Task) -> bool:
-        large = task.nest.size * task.reduced.size >= self.library_work
-        return task.op == "matmul" and bool(self.library_product) and large
+        return task.op == "matmul" and self.library is not None and self.library.wants(task.source)
 
     def _jobs(self, graph: Graph, copies: list[tuple[Node, Node]]) -> tuple[set[Node], list[Job]]:
         """The stored nodes, and the jobs that make them and then the `(target, source)` copies."""
         given, nodes = {*graph.state, *graph.inputs}, graph.nodes()
         forced: set[Node] = set()
         while True:
-            stored, before = stored_nodes(graph, forced), len(forced)
+            stored = stored_nodes(graph, forced)
             jobs = [
                 job for x in nodes if x in stored and x not in given for job in _make(x, stored)
             ]
             jobs += [task for target, source in copies for task in whole(target, source, stored)]
-            for task in jobs:
-                if isinstance(task, Task):
-                    try:
-                        task.analyse(stored)
-                        forced.update(self._copies_for_library(task, stored))
-                    except MustStore as error:
-                        assert error.args[0] not in stored
-                        forced.add(error.args[0])
-            if len(forced) == before:
+            tasks = [job for job in jobs if isinstance(job, Task)]
+            more = _not_indexable(tasks, stored)
+            if self.library and not more:
+                # One product's copy often serves a later one, such as its own gradient.
+                for task in filter(self._for_library, tasks):
+                    more |= _copies_for(self.library, task, stored | more)
+            if not more:
                 return stored, jobs
-
-    def _copies_for_library(self, task: Task, stored: set[Node]) -> set[Node]:
-        """The least that must be copied for the library to accept a product."""
-        if self.library_product and self._for_library(task):
-            small, large = sorted(map(without_reshape, task.source.inputs), key=lambda x: x.size)
-            for copied in (set(), {small}, {large}, {small, large}):
-                trial = Task(task.target, task.source, task.region).analyse(stored | copied)
-                builder = KernelBuilder(trial.nest, trial.reduced, stored | copied)
-                builder.add(trial)
-                if self.library_product(builder.kernel()):
-                    return copied
-        return set()
+            forced |= more
 
     def _loop(self, scan: Node, stored: set[Node], home: Callable[[Node], Ref], depth: int) -> Loop:
         body, sliced, length, reverse = scan.attr
@@ -155,6 +150,45 @@ class _Lowering:
         outputs = [moving(home(item), y.size) for item, y in used]
         body = body._replace(outputs=tuple(y for _, y in used))
         return Loop(length, self.actions(body, given, outputs, depth + 1), (*given, *outputs))
+
+
+def _not_indexable(tasks: Sequence[Task], stored: set[Node]) -> set[Node]:
+    """Analyse the tasks, and return the further nodes that must be stored for their sake."""
+    more = set()
+    for task in tasks:
+        try:
+            task.analyse(stored)
+        except MustStore as error:
+            assert error.args[0] not in stored
+            more.add(error.args[0])
+    return more
+
+
+def _copies_for(library: Library, task: Task, stored: set[Node]) -> set[Node]:
+    """The least that must be copied for the library to accept a product."""
+    choices = [[None, *_views_under(operand, stored)] for operand in task.source.inputs]
+    options = [{x for x in pair if x} for pair in itertools.product(*choices)]
+    for copied in sorted(options, key=lambda nodes: sum(x.size for x in nodes)):
+        trial, trial_stored = Task(task.target, task.source, task.region), stored | copied
+        if not _not_indexable([trial], trial_stored):
+            builder = KernelBuilder(trial.nest, trial.reduced, trial_stored)
+            builder.add(trial)
+            if library.accepts(builder.kernel()):
+                return copied
+    return set()
+
+
+def _views_under(x: Node, stored: set[Node]) -> list[Node]:
+    """The views between `x` and its array, nearest to the array first.
+
+    A copy of one of those is the likeliest to be shared, and the least likely to transpose.
+    """
+    views = []
+    while x not in stored:
+        if x.op != "reshape":
+            views.append(x)
+        x = x.inputs[0]
+    return views[::-1]
 
 
 def _snapshots(graph: Graph) -> Iterator[Node]:

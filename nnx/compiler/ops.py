@@ -48,7 +48,7 @@ KINDS: dict[str, Kind] = {
     "matmul": "matmul",  # (..., m, k) @ (..., k, n), with equal leading axes
     "take": "gather",  # (source, int64 indices that are in range); attr: the axis
     "concat": "assemble",  # attr: the axis
-    "scatter_add": "assemble",  # (int64 indices that are in range, values)
+    "scatter_add": "assemble",  # (int64 indices that are in range, values); attr: see scatters.py
     "scan": "control",  # (*carry, *xs, *captured); attr: a graph.Scan
     "item": "control",  # attr: which of a scan's (*carry, *ys)
     "guard": "control",  # (x, a boolean scalar): x, or an IndexError; guards.py removes it

@@ -66,6 +66,11 @@ def flatten(actions: Sequence[Action], times: int = 1) -> Iterator[tuple[Call | 
             yield action, times
 
 
+def calls_in(actions: Sequence[Action]) -> Iterator[Call]:
+    """Each call, in loops too."""
+    return (action for action, _ in flatten(actions) if isinstance(action, Call))
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """One step. Buffers that are not listed here are scratch, and hold nothing between steps."""
@@ -84,8 +89,8 @@ class Plan:
     @cached_property
     def kernels(self) -> dict[Kernel, int]:
         """Each distinct kernel, numbered."""
-        calls = (action.kernel for action, _ in flatten(self.actions) if isinstance(action, Call))
-        return {kernel: i for i, kernel in enumerate(dict.fromkeys(calls))}
+        distinct = dict.fromkeys(call.kernel for call in calls_in(self.actions))
+        return {kernel: i for i, kernel in enumerate(distinct)}
 
     def __str__(self) -> str:
         names = {

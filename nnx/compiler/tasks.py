@@ -104,11 +104,20 @@ class KernelBuilder:
         self._stores: list[Store] = []
         self._product: int | None = None
         self._scattered: int | None = None
+        self._combine = "add"
 
     def kernel(self) -> Kernel:
         dtypes = tuple(x.dtype for x in self.args)
-        body = tuple(self._values), tuple(self._stores)
-        return Kernel(self.shape, self.reduced, dtypes, *body, self._product, self._scattered)
+        return Kernel(
+            self.shape,
+            self.reduced,
+            dtypes,
+            tuple(self._values),
+            tuple(self._stores),
+            self._product,
+            self._scattered,
+            self._combine,
+        )
 
     def add(self, task: Task, keep: bool = True) -> None:
         """Work out the task's value, and store it if it is to be kept."""
@@ -193,6 +202,7 @@ class KernelBuilder:
         value = self._value(values, self.point)
         self._stores.append(Store(self._access(x, column, (row, x.shape[1])), value))
         self._scattered = column.strides.count(0)
+        self._combine = x.attr or "add"
 
     def _follow(self, view: View, index: Index, x: Node) -> Index:
         try:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nnx.compiler.lower import lower
+from nnx.compiler.lower import Library, lower
 from nnx.compiler.memory import pack
 from nnx.compiler.plan import Buffer, Call, Loop, Ref, flatten
 from nnx.compiler.tracer import trace
@@ -98,7 +98,7 @@ def test_a_library_gets_operands_that_it_accepts():
         lambda xp, a, b: xp.tanh(a[::2, ::2] @ b),
         *np.zeros((2, 8, 8))[:1],
         np.zeros((4, 5)),
-        library_product=plain,
+        library=Library(lambda product: True, plain),
     )
     copy, product, epilogue = (action.kernel for action in plan.actions)
     assert plain(product)

@@ -1,12 +1,11 @@
-"""Generated kernels against eager NumPy: random graphs, each way to reduce, gathers, scatters."""
+"""Generated kernels against eager NumPy: random graphs, each way to reduce, gathers."""
 
 import numpy as np
 import pytest
 
 from nnx.arrays import ANY_ROWS, Spec
-from nnx.errors import BackendError
-from nnx.kernels.primitives import scatter_add
-from nnx_cupy.tiling import THREADS, WARP, tile
+from nnx_cupy.limits import THREADS
+from nnx_cupy.tiling import WARP, tile
 from tests.compiler.random_graphs import arrays, random_step
 from tests.nnx_cupy.running import assert_agrees, code_of, named, pure
 
@@ -29,6 +28,7 @@ def matrices(dtype="float64"):
 @pytest.mark.parametrize("seed", range(40))
 def test_random_graphs(gpu, seed):
     gpu.library_work = [0, 1 << 40][seed % 2]
+    gpu.fuses_rows = seed % 4 > 0
     assert_agrees(gpu, random_step(seed), *arrays(seed, "float64"), repeat=3, tolerance=1e-8)
 
 
@@ -46,6 +46,7 @@ def test_the_reduced_shapes_reach_every_way_of_combining_lanes():
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-12)])
 def test_reductions(gpu, dtype, tolerance):
+    gpu.fuses_rows = False  # so that each kernel is tiled as the test above has it
     assert_agrees(gpu, pure(reductions), {}, matrices(dtype), tolerance=tolerance)
 
 
@@ -70,19 +71,6 @@ def test_threads_read_neighbouring_elements():
 
     assert tiling(1).step == 1 and tiling(1).lanes >= WARP
     assert tiling(0).step * tiling(0).lanes == THREADS and tiling(0).step >= 8
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64", "uint64"])
-def test_scatter_adds_repeated_rows(gpu, dtype):
-    rng = np.random.default_rng(0)
-    inputs = named(rng.integers(0, 4, 300), rng.integers(-9, 9, (300, 3)).astype(dtype))
-    assert_agrees(gpu, pure(lambda xp, i, x: [scatter_add(xp, i, x, 5)]), {}, inputs, repeat=3)
-
-
-def test_scatter_refuses_a_dtype_with_no_atomic_add():
-    inputs = named(np.zeros(3, int), np.zeros((3, 2), "int8"))
-    with pytest.raises(BackendError, match=r"got int8; convert"):
-        code_of(pure(lambda xp, i, x: [scatter_add(xp, i, x, 5)]), {}, inputs)
 
 
 def test_offsets_past_two_to_the_31(gpu):

@@ -1,5 +1,7 @@
 """Which kernels share a launch, and which must not."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
@@ -13,7 +15,7 @@ from tests.nnx_cupy.running import assert_agrees, code_of, named, pure
 def test_independent_kernels_and_the_pieces_of_an_array_share_a_launch():
     step = pure(lambda xp, a, b: [xp.sum(a, axis=0), xp.exp(b), pad(xp, a, [(1, 1), (2, 2)])])
     (launch,) = code_of(step, {}, named(np.zeros((9, 4)), np.zeros(5))).actions
-    assert len(launch.kernels) > 3
+    assert len(launch.members) > 3
 
 
 def test_state_is_read_before_it_is_replaced(gpu):
@@ -21,13 +23,13 @@ def test_state_is_read_before_it_is_replaced(gpu):
         return {"a": state["a"] + 1, "b": xp.flip(state["a"])[:5] + state["b"]}, ()
 
     state = {"a": np.arange(700.0), "b": np.zeros(5)}
-    assert code_of(step, state, {}).launch_count == 2
+    assert code_of(step, state, {}, fuses_rows=False).launch_count == 2
     assert_agrees(gpu, step, state, {}, repeat=3)
 
 
 def test_many_kernels_are_split_between_launches_whose_arguments_fit():
-    step = pure(lambda xp, *xs: [sum(x[:n] for x in xs) for n in range(2, 42)])
-    actions = code_of(step, {}, named(*np.zeros((30, 50)))).actions
+    step = pure(lambda xp, *xs: [sum(xs[first : first + 30]) for first in range(0, 1200, 30)])
+    actions = code_of(step, {}, named(*np.zeros((1200, 5)))).actions
     assert len(actions) == 3 and all(len(action.refs) <= MOST_POINTERS for action in actions)
 
 
@@ -40,12 +42,14 @@ def test_a_kernel_with_too_many_arguments_is_refused():
 
 
 def test_sums_over_processes_keep_their_order():
+    first, second = Mock(), Mock()
+
     def step(xp, a, b):
         slow = xp.sum(a - xp.mean(a), axis=0)
-        return all_reduce(xp, slow, "first"), all_reduce(xp, b, "second")
+        return all_reduce(xp, slow, first), all_reduce(xp, b, second)
 
     actions = code_of(pure(step), {}, named(np.zeros((4, 3)), np.zeros(2))).actions
-    assert [a.group for a, _ in flatten(actions) if isinstance(a, AllReduce)] == ["first", "second"]
+    assert [a.group for a, _ in flatten(actions) if isinstance(a, AllReduce)] == [first, second]
 
 
 def test_large_results_are_not_made_early():

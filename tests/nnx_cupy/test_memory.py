@@ -114,6 +114,8 @@ def test_a_runs_memory_goes_back_to_its_stream_only_after_work_on_others(emulate
 
 @pytest.mark.parametrize("lengths", [(100, 99, 98), (98, 99, 100)])
 def test_programs_share_scratch_memory_and_give_it_back(emulated, machine, lengths):
+    emulated.fuses_rows = False  # or the scores would stay in shared memory
+
     def attention(xp, x):
         return xp.tanh(x @ x.mT) @ x
 

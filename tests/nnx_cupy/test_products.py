@@ -1,15 +1,19 @@
-"""Products through cuBLAS: every layout gives NumPy's result, with no copy where none is needed."""
+"""Matrix products, by cuBLAS or generated: NumPy's result, with no needless copy or call."""
 
 import itertools
+import math
+import re
 
 import numpy as np
 import pytest
 
 from nnx.backend import find_backend
 from nnx.errors import BackendError
+from nnx.kernels.primitives import windows
 from nnx_cupy import cublas
 from nnx_cupy.launches import Product
-from tests.nnx_cupy.running import assert_agrees, code_of, compiled, named, pure
+from nnx_cupy.tiling import ProductTile, tile
+from tests.nnx_cupy.running import assert_agrees, code_of, compiled, fusing_all, named, pure
 
 M, K, N = 5, 7, 3
 
@@ -21,7 +25,7 @@ def operands(*shapes, dtype="float64"):
 
 def transposes(batch):
     for left, right in itertools.product((False, True), repeat=2):
-        shapes = (*batch, *(M, K)[:: 1 - 2 * left]), (*batch, *(K, N)[:: 1 - 2 * right])
+        shapes = (*batch, *((K, M) if left else (M, K))), (*batch, *((N, K) if right else (K, N)))
         yield shapes, lambda a, b, ta=left, tb=right: (a.mT if ta else a) @ (b.mT if tb else b)
 
 
@@ -82,14 +86,90 @@ def test_dtypes(gpu, dtype, tolerance):
     )
 
 
-def test_float32_is_true_float32_unless_tf32_is_asked_for(gpu):
+def float32_error(backend):
     a, b = operands((128, 128), (128, 128), dtype="float32").values()
+    got = compiled(backend).call(lambda xp, a, b: a @ b, a, b)
+    return np.abs(got - a.astype("float64") @ b).max()
 
-    def error(backend):
-        got = compiled(backend).call(lambda xp, a, b: a @ b, a, b)
-        return np.abs(got - a.astype("float64") @ b).max()
 
-    assert error(gpu) < 1e-4 < error(find_backend("cupy", precision="tf32")) < 0.1
+def test_float32_is_true_float32(gpu):
+    assert float32_error(gpu) < 1e-4
+
+
+def test_tf32_is_used_when_asked_for(gpu):
+    if int(re.search(r"sm_(\d+)", gpu.describe())[1]) < 80:
+        pytest.skip("TF32 needs Ampere or later")
+    assert 1e-4 < float32_error(find_backend("cupy", precision="tf32")) < 0.1
+
+
+def test_a_batch_too_large_for_one_call_takes_several(gpu):
+    gpu.library_work = 0
+    step, inputs = as_step(lambda a, b: a @ b), operands((70_000, 2, 3), (70_000, 3, 2))
+    assert code_of(step, {}, inputs, library_work=0).library_calls == 2
+    assert_agrees(gpu, step, {}, inputs)
+
+
+def test_products_that_share_an_operand_are_one_call(gpu):
+    def step(xp, x, a, b, c):
+        q, k, v = x @ a + 1, x @ b, xp.tanh(x @ c)
+        later = x @ (x.T @ v)  # which cannot join the products that it needs
+        return later, x.T @ q, x.T @ k, q.T @ later, k.T @ later
+
+    gpu.library_work = 0
+    inputs = operands((M, K), (K, N), (K, 4), (K, 2))
+    # Three of x, then two that need them, two of x.T, and two with `later` on the right.
+    assert code_of(pure(step), {}, inputs, library_work=0).library_calls == 5
+    assert_agrees(gpu, pure(step), {}, inputs)
+
+
+def test_large_weights_are_not_copied_for_the_sake_of_a_few_rows():
+    x, w = np.zeros((2, 2048), "float32"), np.zeros((2048, 2048), "float32")
+    code = code_of(pure(lambda xp, x, a, b: [x @ a, x @ b]), {}, named(x, w, w))
+    assert (code.library_calls, code.layout.nbytes) == (2, 0)
+
+
+def test_a_convolution_and_its_gradient_share_one_copy_of_the_windows():
+    def step(xp, x, w):
+        patches = xp.reshape(windows(xp, x, (3, 3), (1, 1), (1, 1)), (-1, 144))
+        return [patches.T @ xp.tanh(patches @ w)]
+
+    code = code_of(pure(step), {}, operands((64, 16, 16, 16), (144, 32)))
+    assert code.library_calls == 2
+    assert sum(math.prod(b.shape) >= 64 * 14 * 14 * 144 for b in code.layout.offsets) == 1
+
+
+def test_only_a_product_with_few_sums_is_split_into_partial_sums():
+    def batch_of(*shapes):
+        inputs = named(*(np.zeros(shape, "float32") for shape in shapes))
+        return (
+            code_of(as_step(lambda a, b: a @ b), {}, inputs, library_work=0).actions[0].gemm.batch
+        )
+
+    assert batch_of((512, 8192), (8192, 512)) == 1
+    assert batch_of((32, 8192), (8192, 32)) >= 8
+
+
+TILED = [((2, 37, 70), (2, 70, 45)), ((3, 300), (300, 130)), ((66, 9), (9, 18))]
+
+
+@pytest.mark.parametrize(
+    ("seed", "dtype", "tolerance"),
+    [(0, "float16", 4e-3), (1, "float32", 1e-4), (2, "float32", 1e-4), (3, "float64", 1e-12)],
+)
+def test_generated_tiles_in_every_layout(gpu, seed, dtype, tolerance):
+    def step(xp, *matrices):
+        for i in range(0, len(matrices), 4):
+            a, b, a_transposed, b_transposed = matrices[i : i + 4]
+            yield from (a @ b, a_transposed.mT @ b, a @ b_transposed.mT)
+
+    arrays = []
+    for shapes in TILED:
+        pair = operands(*shapes, dtype=dtype).values()
+        arrays += [*pair, *(x.mT.copy() for x in pair)]
+    with fusing_all(seed):
+        kernels = code_of(pure(step), {}, named(*arrays)).plan.kernels
+        assert all(isinstance(tile(kernel), ProductTile) for kernel in kernels)
+        assert_agrees(gpu, pure(step), {}, named(*arrays), tolerance=tolerance)
 
 
 @pytest.mark.cuda_offline

@@ -80,6 +80,7 @@ cublasStatus_t cublasGemmStridedBatchedEx(
     if ((!ta && transa != CUBLAS_OP_N) || (!tb && transb != CUBLAS_OP_N) || m < 1 || n < 1 || k < 1 ||
         batchCount < 1 || lda < (ta ? k : m) || ldb < (tb ? n : k) || ldc < m)
         return CUBLAS_STATUS_INVALID_VALUE;
+    if (batchCount > 65535) return CUBLAS_STATUS_NOT_SUPPORTED;  // as the real one may
     const bool wide = computeType == CUBLAS_COMPUTE_64F, tf32 = computeType == CUBLAS_COMPUTE_32F_FAST_TF32;
     const bool listed = wide   ? Atype == CUDA_R_64F
                         : tf32 ? Atype == CUDA_R_32F

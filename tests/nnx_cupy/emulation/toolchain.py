@@ -32,24 +32,22 @@ def _folder():
 
 @functools.cache
 def compile_for_gpus(source, options):
-    """The size of the machine code for each architecture."""
+    """The report of ptxas for each architecture. It refuses over 48 KiB of shared memory."""
     from cuda.pathfinder import find_nvidia_header_directory
     from cupy_backends.cuda.libs import nvrtc
 
-    headers = f"-I{find_nvidia_header_directory('cudart')}"
-    sizes = []
+    options += (*CUPY_OPTIONS, f"-I{find_nvidia_header_directory('cudart')}", "--ptxas-options=-v")
+    reports = []
     for architecture in ARCHITECTURES:
         program = nvrtc.createProgram(source, "module.cu", [], [])
         try:
-            nvrtc.compileProgram(
-                program, [*options, *CUPY_OPTIONS, headers, f"-arch={architecture}"]
-            )
-            sizes.append(len(nvrtc.getCUBIN(program)))
+            nvrtc.compileProgram(program, [*options, f"-arch={architecture}"])
+            reports.append(nvrtc.getProgramLog(program))
         except nvrtc.NVRTCError:
             pytest.fail(f"{nvrtc.getProgramLog(program)}\n{source}")
         finally:
             nvrtc.destroyProgram(program)
-    return sizes
+    return reports
 
 
 def build(source, *options):
@@ -68,8 +66,8 @@ def _library(name, *options):
 
 def entries(source):
     """The number of parameters of each entry point."""
-    found = re.findall(r"__global__ void \S+ (\w+)\((.*)\)", source)
-    return {name: parameters.count("*") for name, parameters in found}
+    signatures = re.findall(r"__global__ void \S+ (\w+)\((.*)\)", source)
+    return {name: parameters.count("*") for name, parameters in signatures}
 
 
 def for_host(source):

@@ -5,7 +5,7 @@
 #define __global__
 #define __shared__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 struct Position { unsigned x; };
 extern thread_local Position threadIdx, blockIdx;
@@ -32,6 +32,11 @@ template <class T> void atomicAdd(T* place, T value) {
     __atomic_load(place, &old, __ATOMIC_RELAXED);
     do sum = old + value;
     while (!__atomic_compare_exchange(place, &old, &sum, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+}
+
+template <class T> void atomicMax(T* place, T value) {
+    T old = __atomic_load_n(place, __ATOMIC_RELAXED);
+    while (old < value && !__atomic_compare_exchange_n(place, &old, value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
 }
 
 #define __uint_as_float(bits) __builtin_bit_cast(float, bits)
