@@ -67,6 +67,7 @@ def _compile(source: str, target: Target, functions: Sequence[str]) -> MachineCo
     engine.finalize_object()
     code = MachineCode({name: engine.get_function_address(name) for name in functions})
     _engines[weakref.ref(code)] = engine
+    engine.remove_module(module)  # the machine code stays, and is far smaller than its IR
     return code
 
 

@@ -69,6 +69,12 @@ class _Evaluator:
             return function(source, axis=x.attr, dtype=self.dtype(x))
         return function(source, axis=x.attr)
 
+    def slice(self, x: Node, source: Array) -> Array:
+        if x.shape == source.shape:  # a flip, which PyTorch cannot write with negative steps
+            axes = tuple(axis for axis, (_, step) in enumerate(x.attr) if step < 0)
+            return self.xp.flip(source, axis=axes)
+        return source[x.slices]
+
     def take(self, x: Node, table: Array, indices: Array) -> Array:
         flat = self.xp.reshape(indices, (-1,))  # the standard takes one axis of indices
         return self.xp.reshape(self.xp.take(table, flat, axis=x.attr), x.shape)
@@ -99,7 +105,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "reshape": lambda e, x, a: e.xp.reshape(a, x.shape),
     "broadcast": lambda e, x, a: e.xp.broadcast_to(a, x.shape),
     "permute": lambda e, x, a: e.xp.permute_dims(a, x.attr),
-    "slice": lambda e, x, a: a[x.slices],
+    "slice": _Evaluator.slice,
     "windows": _Evaluator.windows,
     **dict.fromkeys(REDUCTIONS, _Evaluator.reduction),
     "matmul": lambda e, x, a, b: a @ b,

@@ -51,6 +51,15 @@ def test_every_elementwise_operation_and_reduction_in_a_strict_namespace(dtype):
     assert_same(got, call(everything, a, b, c, compiled=False), 1e-6)
 
 
+@pytest.mark.torch
+def test_a_flip_in_pytorch():
+    from array_api_compat import torch
+
+    x = np.arange(6.0).reshape(2, 3)
+    graph = graph_of(lambda xp, x: xp.flip(x, axis=1), x)
+    assert_same(evaluated(torch, graph, (), [x]), [x[:, ::-1]])
+
+
 def test_a_sum_over_processes():
     def double(buffer):
         buffer *= 2
