@@ -91,6 +91,8 @@ class _Follower(NamedTuple):
     def _axis(self, x: Node) -> Axis | None:
         if x in self.copies:
             return self.axes[self.copies[x]]
+        if x.op == "guard":  # its condition can stop the step, but changes no value
+            return self.axes[x.inputs[0]]
         given = [self.axes[operand] for operand in x.inputs]
         if all(axis is None for axis in given):
             return None
@@ -211,6 +213,8 @@ def _is_uniform(x: Node, axis: Axis) -> bool:
     """Whether `x` is known to hold the same values in all entries of `axis`."""
     if x.kind == "leaf":
         return x.op == "full"
+    if x.op == "guard":
+        return _is_uniform(x.inputs[0], axis)
     if x.op == "broadcast" and _is_stretched(x, axis):
         return True
     return all(_operand_is_uniform(x, index, axis) for index in range(len(x.inputs)))

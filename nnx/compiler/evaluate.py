@@ -79,6 +79,11 @@ class _Evaluator:
         flat = self.xp.reshape(indices, (-1,))  # the standard takes one axis of indices
         return self.xp.reshape(self.xp.take(table, flat, axis=x.attr), x.shape)
 
+    def scatter_add(self, x: Node, indices: Array, values: Array) -> Array:
+        if x.attr is not None:
+            raise NotImplementedError(f"only lowering knows a scatter that takes the {x.attr}")
+        return primitives.scatter_add(self.xp, indices, values, x.shape[0])
+
     def windows(self, x: Node, image: Array) -> Array:
         stride, dilation = x.attr
         size = x.shape[1 + len(stride) : -1]
@@ -111,7 +116,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "matmul": lambda e, x, a, b: a @ b,
     "take": _Evaluator.take,
     "concat": lambda e, x, *pieces: e.xp.concat(pieces, axis=x.attr),
-    "scatter_add": lambda e, x, ids, values: primitives.scatter_add(e.xp, ids, values, x.shape[0]),
+    "scatter_add": _Evaluator.scatter_add,
     "scan": _Evaluator.scan,
     "item": lambda e, x, results: results[x.attr],
     "guard": lambda e, x, a, condition: primitives.guard(e.xp, a, condition),

@@ -175,6 +175,7 @@ def _concat(x: Node) -> None:
 def _scatter_add(x: Node) -> None:
     indices, values = _operands(x, 2)
     _require(len(values.shape) == len(x.shape) == 2, "expected matrices")
+    _require(x.attr in (None, "maximum"), "unknown way to combine")
     _require(indices.shape == values.shape[:1], "expected an index for each row")
     _indices(indices, x.shape[0])
     _result_is(x, (x.shape[0], values.shape[1]), values.dtype)

@@ -7,11 +7,11 @@ row, and eager and compiled code get the same answers.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
 
 import numpy as np
 
 from nnx.arrays import Array, Namespace, dtype_name
+from nnx.compiler.caching import cached_property
 from nnx.compiler.evaluate import evaluate
 from nnx.compiler.graph import Graph, Node, walk, without_reshape
 from nnx.compiler.traced import as_node

@@ -6,13 +6,13 @@ It comes from tracing them: a layer declares what it does, or the graph proves i
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from nnx.arrays import Shape, dtype_name
 from nnx.backend import Backend
+from nnx.compiler.caching import cached_property
 from nnx.compiler.evaluate import evaluate
 from nnx.compiler.footprint import planned_bytes
 from nnx.compiler.graph import Graph, walk

@@ -7,6 +7,7 @@ import pytest
 import nnx
 from nnx.arrays import ANY_ROWS, Spec
 from nnx.backend import find_backend
+from nnx.compiler.axes import axis_of, follow
 from nnx.compiler.bounds import bounds
 from nnx.compiler.evaluate import evaluate
 from nnx.compiler.tracer import trace
@@ -144,6 +145,36 @@ def test_fit_stops_on_a_custom_layers_bad_index():
     with pytest.raises((nnx.DivergenceError, IndexError)):
         model = nnx.Model([Pick(), nnx.Dense(1)], loss=nnx.MeanSquaredError(), optimizer=nnx.SGD())
         model.fit(np.ones((8, 3)), np.ones(8), progress=False)
+
+
+def test_a_custom_layer_may_look_up_integers():
+    class Remap(nnx.Layer):
+        def forward(self, scope, x):
+            xp = scope.xp
+            ids = xp.astype(x, xp.int32)
+            return xp.take(xp.asarray([3, 0, 1, 2]), ids, axis=0), lambda dy: None
+
+    def trained(first, ids):
+        layers = [first, nnx.Embedding(4, 2), nnx.GlobalAveragePool(), nnx.Dense(1)]
+        model = nnx.Model(layers, loss=nnx.MeanSquaredError(), optimizer=nnx.SGD(), seed=0)
+        model.fit(ids, np.arange(9.0), batch_size=4, epochs=2, progress=False)
+        return model
+
+    class Same(nnx.Layer):
+        def forward(self, scope, x):
+            return x, lambda dy: None
+
+    ids = np.random.default_rng(0).integers(4, size=(9, 5))
+    remapped = (ids + 3) % 4
+    model = trained(Remap(), ids)
+    np.testing.assert_allclose(
+        model.predict(ids), trained(Same(), remapped).predict(remapped), 1e-5
+    )
+    with pytest.raises((IndexError, nnx.InputError)):
+        model.predict(ids + 4)
+    graph = graph_of(GATHERS["take"], np.arange(4), ids)
+    rows = axis_of(ids.shape, 0)
+    assert follow(graph.outputs, {graph.inputs[1]: rows})[graph.outputs[0]] == rows
 
 
 PROVED = {
