@@ -30,6 +30,10 @@ def take_along_axis(x: Array, indices: Array, /, *, axis: int = -1) -> Array:
     return nan_or_raise(standard, standard.take_along_axis(x, indices, axis=axis), valid)
 
 
+def nnx_take_in_range(x: Array, indices: Array, axis: int) -> Array:
+    return standard.take(x, indices, axis=axis)
+
+
 def nnx_add_at(indices: Array, values: Array, length: int) -> Array:
     total = cupy.zeros((length, *values.shape[1:]), values.dtype)
     cupy.add.at(total, indices, values)

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from nnx.arrays import Array, Namespace
-from nnx.kernels.primitives import scatter_add
+from nnx.kernels.primitives import scatter_add, take_in_range
 from nnx.kernels.sums import as_rows
 
 
@@ -14,7 +14,7 @@ def embed(xp: Namespace, table: Array, ids: Array) -> Array:
     An id that names no row gives NaN on every backend. Unlike an index, it may not be negative.
     """
     rows, known = _rows(xp, ids, table.shape[0])
-    y = xp.where(known[:, None], xp.take(table, rows, axis=0), math.nan)
+    y = xp.where(known[:, None], take_in_range(xp, table, rows, axis=0), math.nan)
     return xp.reshape(y, (*ids.shape, table.shape[1]))
 
 

@@ -62,6 +62,15 @@ def guard(xp: Namespace, x: Array, in_range: Array) -> Array:
 
 
 @primitive
+def take_in_range(xp: Namespace, x: Array, indices: Array, axis: int) -> Array:
+    """`xp.take` for indices that the caller has checked, which spares eager CuPy its own check.
+
+    The compiler still checks whatever it cannot prove.
+    """
+    return xp.take(x, indices, axis=axis)
+
+
+@primitive
 def scatter_add(xp: Namespace, indices: Array, values: Array, length: int) -> Array:
     """Add row i of `values` (n, width) to row `indices[i]` of zeros (length, width).
 

@@ -13,7 +13,7 @@ from nnx.compiler.evaluate import evaluate
 from nnx.compiler.tracer import trace
 from nnx.kernels.embedding import embed, embed_backward
 from nnx.kernels.images import shift
-from nnx.kernels.primitives import scan, scatter_add
+from nnx.kernels.primitives import scan, scatter_add, take_in_range
 from tests.compiler.running import as_step, call, graph_of, named, specs
 from tests.nnx_cupy.emulation import emulated_gpus
 
@@ -197,6 +197,17 @@ def test_an_index_that_is_proved_goes_straight_to_the_gather(name):
     graph = graph_of(both, TABLE.astype("int32"), np.zeros(5, "int32"))
     safe, taken = graph.outputs
     assert taken.inputs == (graph.inputs[0], safe)
+
+
+@pytest.mark.cuda_offline
+def test_eager_cupy_does_not_wait_for_indices_that_were_checked():
+    with emulated_gpus() as machine:
+        gpu = find_backend("cupy")
+        table, rows = gpu.asarray(np.arange(5, 9)), gpu.asarray(np.array([3, 0]))
+        waits = machine.counts["waits"]
+        taken = take_in_range(gpu.xp, table, rows, axis=0)
+        assert machine.counts["waits"] == waits
+        assert gpu.to_numpy(taken).tolist() == [8, 5]
 
 
 def test_tables_are_not_checked():

@@ -13,6 +13,7 @@ import numpy as np
 from array_api_compat import numpy as numpy_namespace
 
 from nnx.backend import Backend, Program
+from nnx_cupy import namespace
 from nnx_cupy.backend import CupyBackend
 
 ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
@@ -75,6 +76,10 @@ class ShadowedNamespace:
         if not callable(function) or isinstance(function, type) or name.startswith(("_", "nnx_")):
             return function
         return shadowed(function, getattr(numpy_namespace, name))
+
+
+# Eager gathers read back whether their indices were in range, so those need real values too.
+namespace.standard = ShadowedNamespace(namespace.standard)
 
 
 @dataclass
