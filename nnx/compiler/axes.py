@@ -90,6 +90,7 @@ class _Follower(NamedTuple):
 
     def _axis(self, x: Node) -> Axis | None:
         if x in self.copies:
+            self.visit([self.copies[x]])
             return self.axes[self.copies[x]]
         if x.op == "guard":  # its condition can stop the step, but changes no value
             return self.axes[x.inputs[0]]

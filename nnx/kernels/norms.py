@@ -11,10 +11,15 @@ Total = Callable[[Array], Array] | None
 """Sums an array over the processes that share a batch."""
 
 
+def _inverse_std(xp: Namespace, variance: Array, eps: float) -> Array:
+    """NaN if the variance overflowed, where 1 / inf would turn the inputs into plausible zeros."""
+    return xp.where(variance < math.inf, 1 / xp.sqrt(variance + eps), math.nan)
+
+
 def layer_norm(xp: Namespace, x: Array, eps: float) -> tuple[Array, Array]:
     """x (..., width) -> `unit`, with mean 0 and variance 1 on the last axis; 1 / std (..., 1)."""
     centred = x - xp.mean(x, axis=-1, keepdims=True)
-    inverse_std = 1 / xp.sqrt(xp.mean(centred * centred, axis=-1, keepdims=True) + eps)
+    inverse_std = _inverse_std(xp, xp.mean(centred * centred, axis=-1, keepdims=True), eps)
     return centred * inverse_std, inverse_std
 
 
@@ -58,7 +63,7 @@ def batch_norm(
     xp: Namespace, x: Array, mean: Array, variance: Array, eps: float
 ) -> tuple[Array, Array]:
     """x (..., channels) -> `unit` = (x - mean) / std, and 1 / std (channels,)."""
-    inverse_std = 1 / xp.sqrt(variance + eps)
+    inverse_std = _inverse_std(xp, variance, eps)
     return (x - mean) * inverse_std, inverse_std
 
 

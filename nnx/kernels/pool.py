@@ -28,13 +28,19 @@ def first_maximum(xp: Namespace, x: Array, y: Array) -> Array:
     return xp.min(candidates, axis=tuple(range(-1 - len(size), -1)))
 
 
-def average_pool(xp: Namespace, x: Array, window: Window) -> Array:
-    """x (rows, *space, channels) -> y (rows, *positions, channels). Padding is not counted."""
-    return xp.sum(unfold(xp, x, window), axis=_taps(window)) * _shares(xp, x, window)
+def average_pool(xp: Namespace, x: Array, window: Window, real: Array | None = None) -> Array:
+    """x (rows, *space, channels) -> y (rows, *positions, channels).
+
+    The window's padding is not counted, nor inputs where real (rows, *space) is False, which must
+    be zeros.
+    """
+    return xp.sum(unfold(xp, x, window), axis=_taps(window)) * _shares(xp, x, window, real)
 
 
-def average_pool_backward(xp: Namespace, x: Array, window: Window, dy: Array) -> Array:
-    return _collect(xp, dy * _shares(xp, x, window), None, window, x.shape[1:-1])
+def average_pool_backward(
+    xp: Namespace, x: Array, window: Window, dy: Array, real: Array | None = None
+) -> Array:
+    return _collect(xp, dy * _shares(xp, x, window, real), None, window, x.shape[1:-1])
 
 
 def _collect(
@@ -59,12 +65,20 @@ def _collect(
     return untile(xp, xp.sum(shares, axis=tuple(range(1 + n, 1 + 2 * n))), window, space)
 
 
-def _shares(xp: Namespace, x: Array, window: Window) -> Array | float:
+def real_counts(xp: Namespace, x: Array, window: Window, real: Array) -> Array:
+    """real (rows, *space) -> how many hold in each window, (rows, *positions, 1) in x's dtype."""
+    return xp.sum(unfold(xp, xp.astype(real[..., None], x.dtype), window), axis=_taps(window))
+
+
+def _shares(xp: Namespace, x: Array, window: Window, real: Array | None) -> Array | float:
     """One over the number of real inputs in each window."""
+    if real is not None:
+        counts = real_counts(xp, x, window, real)
+        return 1 / xp.where(counts == 0, 1.0, counts)
     if not any(map(any, window.padding)):
         return 1 / math.prod(window.size)
-    real = xp.ones((1, *x.shape[1:-1], 1), dtype=x.dtype, device=x.device)
-    return 1 / xp.sum(unfold(xp, real, window), axis=_taps(window))
+    everywhere = xp.ones((1, *x.shape[1:-1]), dtype=xp.bool, device=x.device)
+    return 1 / real_counts(xp, x, window, everywhere)
 
 
 def _taps(window: Window) -> Shape:

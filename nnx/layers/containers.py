@@ -11,6 +11,7 @@ from nnx.arrays import Array
 from nnx.errors import InputError
 from nnx.kernels.random import fold
 from nnx.layers.base import Backward, Layer, Scope, floating, joined
+from nnx.layers.sequences import blank
 from nnx.validate import check_choice, refuse
 
 
@@ -82,8 +83,7 @@ class Residual(Layer):
                 f"the layers turn {tuple(x.shape)} into {tuple(y.shape)}, which cannot be added; "
                 "keep the shape, or project the input too with Parallel([layers, projection])"
             )
-        total = scope.with_mask(x + y, joined(map(scope.mask, (x, y))))
-        return total, lambda dy: _total([dy, branch_backward(dy)])
+        return _with_joint_mask(scope, [x, y], x + y, lambda dy: _total([dy, branch_backward(dy)]))
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class Parallel(Layer):
                 return y, backward
         else:
             y = _total(ys) if self.join == "add" else _product(ys)
-        return scope.with_mask(y, joined(map(scope.mask, ys))), backward
+        return _with_joint_mask(scope, ys, y, backward)
 
     def _split(self, ys: list[Array], dy: Array) -> list[Array]:
         """The gradient of each branch's output."""
@@ -158,6 +158,18 @@ class Shared(Layer):
         result = scope.run(f"/{self.name}", self.layer, x)
         scope.shared.key = key
         return result
+
+
+def _with_joint_mask(
+    scope: Scope, parts: list[Array], y: Array, backward: Backward
+) -> tuple[Array, Backward]:
+    """`y`, which joins `parts`, with padding wherever any of them has it."""
+    masks = [scope.mask(part) for part in parts]
+    mask = joined(masks)
+    if all(own is mask for own in masks):
+        return scope.with_mask(y, mask), backward
+    # Some part may hold anything at the steps that only the others know to be padding.
+    return scope.with_mask(blank(scope, y, mask), mask), lambda dy: backward(blank(scope, dy, mask))
 
 
 def _total(terms: Sequence[Array | None]) -> Array | None:

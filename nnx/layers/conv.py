@@ -6,10 +6,10 @@ from typing import ClassVar
 from nnx.arrays import Array
 from nnx.errors import InputError
 from nnx.kernels.conv import conv, conv_backward
-from nnx.kernels.windows import Window
+from nnx.layers.alignment import align
 from nnx.layers.base import Backward, Initializer, Layer, Scope
 from nnx.layers.initializers import find_initializer, zeros
-from nnx.layers.sequences import blank, refuse_stream
+from nnx.layers.sequences import refuse_stream
 from nnx.layers.sliding import Padding, Sizes, check_padding, check_sizes, spatial, window_on
 from nnx.validate import check_count, check_flag, refuse
 
@@ -51,34 +51,35 @@ class Conv(Layer):
         window = window_on(x, self.kernel_size, self.stride, self.dilation, self.padding)
         w = scope.param("weight", (*window.size, inputs, self.filters), find_initializer(self.init))
         b = scope.param("bias", (self.filters,), zeros) if self.bias else None
-        mask, length = scope.mask(x), x.shape[1]
-        x = blank(scope, x, mask)
-        if scope.streaming:
-            x, window = self._after_history(scope, x, window)
+        reach = (window.size[0] - 1) * window.dilation[0]
+        if window.padding != ((reach, 0),) or window.stride != (1,):
+            refuse_stream(scope, "use Conv1D with padding='causal' and stride 1")
+        aligned = align(scope, x, window, self.padding == "same")
+        x, window = aligned.x, aligned.window
+        if scope.streaming:  # the latest inputs take the place of the causal padding
+            x, window = _after_history(scope, x, reach), window._replace(padding=((0, 0),))
+        history = x.shape[1] - aligned.x.shape[1]
 
         def backward(dy: Array) -> Array:
             dx, dw, db = conv_backward(xp, x, w, window, dy)
             scope.add_grad("weight", dw)
             if self.bias:
                 scope.add_grad("bias", db)
-            return blank(scope, dx[:, x.shape[1] - length :, ...], mask)
+            return aligned.backward(scope, dx[:, history:, ...])
 
         y = conv(xp, x, w, b, window)
-        return (
-            scope.with_mask(y, mask) if self.axes == 1 and y.shape[1] == length else y
-        ), backward
+        return (y if aligned.mask is None else scope.with_mask(y, aligned.output_mask)), backward
 
-    def _after_history(self, scope: Scope, x: Array, window: Window) -> tuple[Array, Window]:
-        """In a stream, the latest inputs take the place of the causal padding."""
-        reach = (window.size[0] - 1) * window.dilation[0]
-        if window.padding != ((reach, 0),) or window.stride != (1,):
-            refuse_stream(scope, "use Conv1D with padding='causal' and stride 1")
-        if reach:
-            rows, length, channels = x.shape
-            silence = scope.xp.zeros((rows, reach, channels), dtype=x.dtype, device=x.device)
-            x = scope.xp.concat([scope.carried("inputs", silence), x], axis=1)
-            scope.carry("inputs", x[:, length:, :])
-        return x, window._replace(padding=((0, 0),))
+
+def _after_history(scope: Scope, x: Array, steps: int) -> Array:
+    """`x`, after that many of the steps that came before it in the stream."""
+    if steps == 0:
+        return x
+    rows, length, channels = x.shape
+    first = scope.xp.zeros((rows, steps, channels), dtype=x.dtype, device=x.device)
+    x = scope.xp.concat([scope.carried("inputs", first), x], axis=1)
+    scope.carry("inputs", x[:, length:, :])
+    return x
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,8 @@ class Conv1D(Conv):
     """Slides filters along (rows, time, channels), giving (rows, positions, filters).
 
     The settings are those of `Conv2D`. `padding="causal"` pads only at the start, so that no
-    output sees a later input. Steps that are marked as padding count as zeros.
+    output sees a later input. A padded row gives what it would without the padding at its ends;
+    padded steps between real ones count as zeros.
     """
 
     axes = 1

@@ -1,7 +1,9 @@
 """First values for variables, drawn on the host so that a seed means the same on every backend."""
 
+import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -42,9 +44,20 @@ def xavier(rng: "np.random.Generator", shape: Shape) -> np.ndarray:
 def orthogonal(rng: "np.random.Generator", shape: Shape) -> np.ndarray:
     """A random matrix with orthonormal rows or columns, whichever are fewer."""
     rows, columns = math.prod(shape[:-1]), shape[-1]
-    q, r = np.linalg.qr(rng.normal(size=(max(rows, columns), min(rows, columns))))
+    normal = rng.normal(size=(max(rows, columns), min(rows, columns)))
+    # QR makes many small BLAS calls, and on a busy machine each waits for its slowest thread.
+    with _thread_pools().limit(limits=1, user_api="blas"):
+        q, r = np.linalg.qr(normal)
     q *= np.sign(np.diag(r))  # QR's own choice of signs is biased
     return (q if rows >= columns else q.T).reshape(shape)
+
+
+@functools.cache
+def _thread_pools() -> Any:
+    """Made once, since finding the loaded libraries takes longer than a small QR."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
 
 
 @dataclass(frozen=True)

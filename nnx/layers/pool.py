@@ -1,6 +1,7 @@
 """Pooling layers."""
 
 import math
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -9,7 +10,7 @@ import numpy as np
 from nnx.arrays import Array
 from nnx.errors import InputError
 from nnx.kernels import pool as kernels
-from nnx.kernels.windows import Window
+from nnx.layers.alignment import Aligned, align
 from nnx.layers.base import Backward, Layer, Scope, floating
 from nnx.layers.sequences import blank, item_mask, refuse_stream
 from nnx.layers.sliding import Padding, Sizes, check_padding, check_sizes, spatial, window_on
@@ -18,7 +19,7 @@ from nnx.validate import refuse
 
 @dataclass(frozen=True)
 class Pool(Layer):
-    """The settings of a pooling window."""
+    """Pooling over any number of spatial axes."""
 
     axes: ClassVar[int]
 
@@ -34,34 +35,43 @@ class Pool(Layer):
         if not isinstance(self.padding, str) and (np.max(self.padding, axis=1) >= self.size).any():
             raise refuse(self, "padding", "less than size, so that every window holds an input")
 
-    def _prepare(self, scope: Scope, x: Array) -> tuple[Array, Window]:
+    def forward(self, scope: Scope, x: Array) -> tuple[Array, Backward]:
         refuse_stream(scope)
         x = spatial(scope, x, self.axes)
-        if scope.mask(x) is not None:
-            raise InputError(
-                "its windows would mix padding with real steps; "
-                "pool padded sequences with GlobalMaxPool or GlobalAveragePool"
-            )
-        return x, window_on(x, self.size, self.stride, (1,) * self.axes, self.padding)
+        window = window_on(x, self.size, self.stride, (1,) * self.axes, self.padding)
+        aligned = align(scope, x, window, self.padding == "same")
+        y, backward = self._pool(scope, aligned)
+        if aligned.mask is None:
+            return y, backward
+        mask = aligned.output_mask
+        if mask is not aligned.mask:  # a window may lie wholly between two real steps
+            counts = kernels.real_counts(scope.xp, x, aligned.window, aligned.mask)
+            mask = mask & (counts[..., 0] > 0)
+        y = scope.with_mask(blank(scope, y, mask), mask)
+        return y, lambda dy: aligned.backward(scope, backward(blank(scope, dy, mask)))
+
+    @abstractmethod
+    def _pool(self, scope: Scope, aligned: Aligned) -> tuple[Array, Backward]:
+        """Pool the real steps of each window."""
 
 
 class MaxPool(Pool):
-    def forward(self, scope: Scope, x: Array) -> tuple[Array, Backward]:
-        x, window = self._prepare(scope, x)
+    def _pool(self, scope: Scope, aligned: Aligned) -> tuple[Array, Backward]:
+        x, window = blank(scope, aligned.x, aligned.mask, -math.inf), aligned.window
         y = kernels.max_pool(scope.xp, x, window)
         return y, lambda dy: kernels.max_pool_backward(scope.xp, x, y, window, dy)
 
 
 class AveragePool(Pool):
-    def forward(self, scope: Scope, x: Array) -> tuple[Array, Backward]:
-        x, window = self._prepare(scope, x)
-        y = kernels.average_pool(scope.xp, x, window)
-        return y, lambda dy: kernels.average_pool_backward(scope.xp, x, window, dy)
+    def _pool(self, scope: Scope, aligned: Aligned) -> tuple[Array, Backward]:
+        x, window, mask = aligned.x, aligned.window, aligned.mask
+        y = kernels.average_pool(scope.xp, x, window, mask)
+        return y, lambda dy: kernels.average_pool_backward(scope.xp, x, window, dy, mask)
 
 
 @dataclass(frozen=True)
 class MaxPool1D(MaxPool):
-    """`MaxPool2D` for (rows, time, channels)."""
+    """`MaxPool2D` for (rows, time, channels). Skips padded steps."""
 
     axes = 1
 
@@ -79,7 +89,7 @@ class MaxPool2D(MaxPool):
 
 @dataclass(frozen=True)
 class AveragePool1D(AveragePool):
-    """`AveragePool2D` for (rows, time, channels)."""
+    """`AveragePool2D` for (rows, time, channels). Skips padded steps."""
 
     axes = 1
 

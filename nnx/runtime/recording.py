@@ -1,5 +1,6 @@
 """Runs layers on a few rows, as a rule by tracing, and records what each of them did."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -119,17 +120,20 @@ class Recorder:
         return self._record(tracing, x, make, provenance=GraphProvenance(), **options)
 
     def run(self, backend: Backend, x: np.ndarray, **options: Any) -> Recording:
-        """An eager pass with throwaway weights, for layers that cannot be traced."""
+        """An eager pass, for layers that cannot be traced. Each draws the same throwaway weights."""
         rng = np.random.default_rng(0)
 
         def make(path: str, variable: Variable) -> Array:
-            values = np.asarray(variable.init(rng, variable.shape), variable.dtype)
+            values = np.asarray(variable.init(rng, variable.shape))
             if values.shape != variable.shape:
                 raise InputError(
                     f"expected first values of shape {variable.shape} for {path!r}, "
                     f"got {values.shape}"
                 )
-            return backend.asarray(values)
+            if variable.trainable:  # a weight that starts at zero would hide what it multiplies
+                inputs = math.prod(values.shape[:-1]) or 1
+                values = values + rng.normal(0, 0.1 / math.sqrt(inputs), values.shape)
+            return backend.asarray(values.astype(variable.dtype))
 
         with backend.active(), np.errstate(all="ignore"):
             if options.get("training"):

@@ -1,11 +1,13 @@
 """What is known of a model's layers for one shape of row, before they have any weights.
 
-It comes from tracing them: a layer declares what it does, or the graph proves it.
+It comes from tracing them: a layer declares what it does, or the graph proves it. A layer that
+cannot be traced is run eagerly instead, and nothing is proved of it or of those after it.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +21,7 @@ from nnx.compiler.graph import Graph, walk
 from nnx.compiler.traced import Traced, as_node
 from nnx.errors import InputError
 from nnx.layers.base import Layer, Variable
-from nnx.runtime import outputs, steps
+from nnx.runtime import outputs, padding, streams
 from nnx.runtime.forward import Forward
 from nnx.runtime.provenance import COMPUTED, Answers, Copies
 from nnx.runtime.recording import Recorder, Recording
@@ -240,16 +242,19 @@ class Structure:
         declared = self._training.shared.declared
         if not declared.inheritances and not declared.searched_for_padding:
             return ()
-        faults = [*steps.padding_faults(self._trace), *steps.padding_faults(self._evaluation)]
+        faults = [*padding.padding_faults(self._trace), *padding.padding_faults(self._evaluation)]
         if self._evaluation.shared.declared.inheritances and self.row_shape:
             length, *rest = self.row_shape
-            shorter = self._recorder.trace((ROWS, length - 1 if length > 2 else length + 1, *rest))
-            faults += steps.length_faults(self._evaluation, shorter)
+            other = self._recorder.trace((ROWS, length - 1 if length > 2 else length + 1, *rest))
+            if length == 1:  # the graph of a single step hides what a layer does with more
+                faults += padding.padding_faults(other)
+            else:
+                faults += padding.length_faults(self._evaluation, other)
         if not self.traced:
             lost = [x.path for x in declared.inheritances if x.mask is None]
             untraced = getattr(self._trace.error, "layer_path", "")
             if untraced in lost:
-                faults.append(f"{self._training.name(untraced)}: {steps.MIXES_PADDING}")
+                faults.append(f"{self._training.name(untraced)}: {padding.MIXES_PADDING}")
         return tuple(dict.fromkeys(faults))
 
     @cached_property
@@ -270,7 +275,10 @@ class Structure:
         for trace in (longer, shorter):
             if isinstance(trace.error, InputError):
                 raise trace.error
-        steps.check_streams(longer, shorter)
+        streams.check_streams(longer, shorter)
+        if longer.error is not None or shorter.error is not None:
+            x = np.random.default_rng(0).integers(self.ids or 2, size=longer.x.shape)
+            streams.try_streams(partial(self._recorder.run, self._backend), x, self._backend)
 
     @cached_property
     def _evaluation(self) -> Recording:

@@ -106,6 +106,10 @@ def _param(target, *values):
 
 
 on_every_target = pytest.mark.parametrize("target", [_param(target) for target in TARGETS])
+on_every_target_but_jax = pytest.mark.parametrize(
+    "target", [_param(target) for target in TARGETS if target.name != "jax"]
+)
+"""For long passes: run eagerly, JAX compiles each of their operations."""
 on_every_target_and_dtype = pytest.mark.parametrize(
     ("target", "dtype"), [_param(t, dtype) for t in TARGETS for dtype in ("float32", "float64")]
 )

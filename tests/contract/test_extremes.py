@@ -60,6 +60,13 @@ def test_variance_does_not_cancel_far_from_zero(target):
 
 
 @on_every_target
+def test_a_variance_that_overflows_gives_nan_rather_than_zeros(target):
+    values = np.float32([-1e20, 0, 1e20])
+    assert np.isnan(run_fresh(nnx.BatchNorm(), values[:, None], target)["y"]).all()
+    assert np.isnan(run_fresh(nnx.LayerNorm(), values[None, :], target)["y"]).all()
+
+
+@on_every_target
 def test_a_key_gives_the_same_random_numbers_everywhere(target):
     def draw(xp, key):
         key = random.fold(xp, key, "3.dropout")

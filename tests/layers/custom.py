@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 import nnx
+from nnx.backend import find_backend
 from nnx.kernels import random
 from nnx.layers.dropout import random_key
+from nnx.runtime.structure import analyse
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,16 @@ class Apply(nnx.Layer):
 
 
 @dataclass(frozen=True)
+class Columns(nnx.Layer):
+    """Picks from the last axis of the model's input, which needs no gradient."""
+
+    index: object
+
+    def forward(self, scope, x):
+        return x[..., self.index], lambda dy: None
+
+
+@dataclass(frozen=True)
 class PReLU(nnx.Layer):
     def forward(self, scope, x):
         xp = scope.xp
@@ -74,6 +86,11 @@ class SometimesResidual(nnx.Layer):
             used = random.bernoulli(scope.xp, random_key(scope), shape, 0.8, scope.shared.first_row)
             gate = scope.xp.astype(used, x.dtype) / 0.8
         return x + gate * y, lambda dy: dy + branch_backward(gate * dy)
+
+
+def structure_of(layers, *row_shape, dtype="float32", built=None):
+    layers = nnx.Sequential(layers).layers
+    return analyse(layers, dtype, "float64", row_shape, find_backend("numpy"), built)
 
 
 def draw(structure, noise=0.0):

@@ -84,7 +84,6 @@ def test_padding_changes_neither_outputs_nor_gradients(layers, places):
         ([nnx.GRU(3)], (2, 5), "put an Embedding"),
         ([nnx.TransformerBlock(3, 8)], (2, 5, 4), "width of 4 into 3 heads"),
         ([nnx.PositionEmbedding(4)], (2, 5, 4), "max_length is 4"),
-        ([nnx.Masking(), nnx.MaxPool1D()], (2, 6, 4), "GlobalMaxPool"),
     ],
 )
 def test_bad_inputs_name_a_remedy(layers, shape, message):

@@ -9,19 +9,12 @@ import pytest
 
 import nnx
 from nnx.arrays import Spec
-from nnx.backend import find_backend
 from nnx.errors import InputError
 from nnx.kernels import losses
 from nnx.runtime.forward import input_of
-from nnx.runtime.structure import analyse, keeps_rows_apart
+from nnx.runtime.structure import keeps_rows_apart
 from tests.contract.harness import all_cases
-from tests.layers.custom import WRAPPERS, Apply, PReLU, SometimesResidual, draw
-
-BACKEND = find_backend("numpy")
-
-
-def structure_of(layers, *row_shape, dtype="float32", built=None):
-    return analyse(nnx.Sequential(layers).layers, dtype, "float64", row_shape, BACKEND, built)
+from tests.layers.custom import WRAPPERS, Apply, PReLU, SometimesResidual, draw, structure_of
 
 
 def facts(structure):
@@ -45,7 +38,7 @@ def facts(structure):
 @pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.name)
 def test_built_in_layers_are_proved_sound_and_wrappers_hide_nothing(case):
     row_shape = (case.x if isinstance(case.x, tuple) else case.x.shape)[1:]
-    structure = analyse([case.layer], "float32", "float64", row_shape, BACKEND)
+    structure = structure_of([case.layer], *row_shape)
     assert structure.traced and not structure.faults
     assert structure.separate_rows != structure.has_statistics
     ties_by_path = "tied_to='" in repr(case.layer)
@@ -238,6 +231,8 @@ def test_pixels_are_not_moved_away_from_their_targets(head, refused, mover, wrap
         (PReLU(), True),
         (Apply(lambda xp, x: x[:, -1, :]), True),
         (SometimesResidual(nnx.Conv1D(3, 2, padding="causal")), True),
+        (Apply(lambda xp, x: np.tanh(x)), True),
+        (Apply(lambda xp, x: np.cumsum(np.asarray(x), axis=1)), False),
         (Apply(lambda xp, x: x[:, 0, :]), False),
         (Apply(lambda xp, x: x - x[:, -1:, :]), False),
         (Apply(lambda xp, x: x[:, ::2, :]), False),

@@ -1,12 +1,10 @@
-"""Proofs about the steps of sequences: that padding changes nothing, and that pieces can stream."""
+"""Finds the stacks of layers in which the padding of a sequence could count as data."""
 
 from collections.abc import Iterator
 
 from nnx.compiler.axes import MIXED, Axes, axis_of, follow
 from nnx.compiler.graph import Node, dependents, walk, without_reshape
 from nnx.compiler.traced import as_node
-from nnx.errors import InputError
-from nnx.layers.base import is_within
 from nnx.layers.declarations import Inheritance
 from nnx.runtime.provenance import Copies, without_broadcast
 from nnx.runtime.recording import LayerCall, Recording, with_reshaped
@@ -60,11 +58,11 @@ def _inheritance_fault(recording: Recording, inheritance: Inheritance) -> str | 
     delays = _delays(value, sources)
     # In training, random numbers differ from step to step. Evaluation is checked without them.
     axis = follow([value], sources, allow_positions=recording.shared.training, copies=delays)[value]
-    if axis is None:
+    if axis is None or (inheritance.mask is not None and axis == axis_of(value.shape, 1)):
         return None
-    if inheritance.mask is not None:
-        return None if axis == axis_of(value.shape, 1) else MIXES_PADDING
-    if axis == MIXED or len(value.shape) != 2 or value.shape[0] != recording.x.shape[0]:
+    was_flat = all(source.ndim == 2 for source, mask in inheritance.sources if mask is not None)
+    is_flat = len(value.shape) == 2 and value.shape[0] == recording.x.shape[0]
+    if not is_flat or (axis == MIXED and not was_flat):
         return MIXES_PADDING
     return None if _ends_in_weights(recording, value) else HIDES_PADDING
 
@@ -74,22 +72,34 @@ def _delays(value: Node, sources: Axes) -> dict[Node, Node]:
 
     They read zeros beyond the ends of a row, however it is padded, as a convolution does.
     """
-    delays = {}
-    for x in walk([value], stop=sources):
-        moved = x
-        while moved not in sources and (inner := _slides_along_time(moved)) is not None:
-            moved = inner
-        if x is not moved and x.shape == moved.shape and _is_blanked(moved, sources):
-            delays[x] = moved
-    return delays
+    moved = ((x, _delayed_source(x, sources)) for x in walk([value], stop=sources))
+    return {x: source for x, source in moved if source is not None and _is_blanked(source, sources)}
 
 
-def _slides_along_time(x: Node) -> Node | None:
-    """The one sequence that `x` crops or pads with zeros, by amounts that keep its steps' order."""
-    if x.op == "slice" and all(step == 1 for _, step in x.attr):
-        return x.inputs[0] if x.shape[2:] == x.inputs[0].shape[2:] else None
-    pieces = [piece for piece in x.inputs if not _is_zeros(piece)]
-    return pieces[0] if x.op == "concat" and x.attr == 1 and len(pieces) == 1 else None
+def _delayed_source(x: Node, sources: Axes) -> Node | None:
+    """The source that `x` crops and pads with zeros, losing only the steps that leave its ends."""
+    if x in sources or len(x.shape) < 3:
+        return None
+    # Step t of `x` is step t + offset of `source`, for t from `start` up to `stop`.
+    source, offset, start, stop = x, 0, 0, x.shape[1]
+    while source not in sources:
+        pieces = [piece for piece in source.inputs if not _is_zeros(piece)]
+        if source.op == "slice" and source.attr[1][1] == 1 and _only_crops_time(source):
+            offset += source.attr[1][0]
+        elif source.op == "concat" and source.attr == 1 and len(pieces) == 1:
+            earlier = source.inputs[: source.inputs.index(pieces[0])]
+            offset -= sum(piece.shape[1] for piece in earlier)
+        else:
+            return None
+        (source,) = pieces
+        start, stop = max(start, -offset), min(stop, source.shape[1] - offset)
+    keeps_the_rest = stop - start == x.shape[1] - abs(offset)
+    return source if source.shape == x.shape and keeps_the_rest else None
+
+
+def _only_crops_time(x: Node) -> bool:
+    dims = enumerate(zip(x.attr, x.shape, x.inputs[0].shape, strict=True))
+    return all(dim == 1 or (taken == (0, 1) and n == whole) for dim, (taken, n, whole) in dims)
 
 
 def _is_blanked(x: Node, sources: Axes) -> bool:
@@ -124,65 +134,11 @@ def length_faults(recording: Recording, other: Recording) -> Iterator[str]:
     for first, second in pairs:
         if first.path != second.path:
             return
-        if first.mask is not None and _constants_of(first) != _constants_of(second):
+        is_sequence = first.mask is not None and first.value.ndim > 2
+        if is_sequence and _constants_of(first) != _constants_of(second):
             yield f"{recording.name(first.path)}: {MIXES_PADDING}"
 
 
 def _constants_of(inheritance: Inheritance) -> set:
     sources = {as_node(x) for source in inheritance.sources for x in source if x is not None}
     return constants([as_node(inheritance.value)], stop=with_reshaped(dict.fromkeys(sources)))
-
-
-def check_streams(longer: Recording, shorter: Recording) -> None:
-    """Refuse a layer that needs other steps but carries nothing, given traces of two pieces.
-
-    A layer that carries its past is trusted, with all the layers inside it.
-    """
-    x = as_node(longer.x)
-    carrying = tuple(longer.shared.declared.carrying)
-    axes: Axes = {x: axis_of(x.shape, 1)}
-    done: tuple[set[Node], set[Node]] = (set(), set())
-    latest: set[Node] = set()  # values that stand for all steps so far, such as a last state
-    for call, other in zip(longer.calls, shorter.calls, strict=False):
-        y, has_steps = as_node(call.y), call.y.shape != other.y.shape
-        if is_within(call.path, carrying):
-            axes |= with_reshaped({y: axis_of(y.shape, 1) if has_steps else None})
-            if not has_steps:
-                latest.add(without_reshape(y))
-        else:
-            axes = _follow_steps(y, axes, latest)
-            same_numbers = constants([y], done[0]) == constants([as_node(other.y)], done[1])
-            if has_steps:
-                is_right = axes[y] not in (None, MIXED) and latest.isdisjoint(walk([y]))
-            else:
-                is_right = axes[y] is None
-            if not (is_right and same_numbers):
-                raise stream_refusal(str(call))
-        done[0].update(walk([y], done[0]))
-        done[1].update(walk([as_node(other.y)], done[1]))
-
-
-def stream_refusal(layer: str) -> InputError:
-    return InputError(
-        f"{layer}: looks at other steps, and streams and generate would show it only a piece at "
-        "a time; keep its past with scope.carried and scope.carry, or call the model on whole "
-        "sequences"
-    )
-
-
-def _follow_steps(y: Node, known: Axes, latest: set[Node]) -> Axes:
-    """`follow`, but the last step may be picked out, since a piece ends where the whole does."""
-    axes = follow([y], known)
-    picks = [x for x in axes if x not in known and _is_last_step(x, axes)]
-    latest.update(picks)
-    return follow([y], known | dict.fromkeys(picks)) if picks else axes
-
-
-def _is_last_step(x: Node, axes: Axes) -> bool:
-    if x.op != "slice":
-        return False
-    shape, steps = x.inputs[0].shape, axes[x.inputs[0]]
-    return any(
-        axis_of(shape, dim) == steps and x.shape[dim] == 1 and start == shape[dim] - 1
-        for dim, (start, _) in enumerate(x.attr)
-    )
