@@ -120,7 +120,7 @@ class Recorder:
         return self._record(tracing, x, make, provenance=GraphProvenance(), **options)
 
     def run(self, backend: Backend, x: np.ndarray, **options: Any) -> Recording:
-        """An eager pass, for layers that cannot be traced. Each draws the same throwaway weights."""
+        """An eager pass, for layers that cannot be traced. Each has the same throwaway weights."""
         rng = np.random.default_rng(0)
 
         def make(path: str, variable: Variable) -> Array:
