@@ -57,7 +57,8 @@ def align(scope: Scope, x: Array, window: Window, is_same: bool) -> Aligned:
     positions = (x.shape[1] + before + after - span) // stride + 1
     place = xp.arange(positions, dtype=xp.int32, device=x.device) - (first // stride)[:, None]
     output_mask = (place >= 0) & (place < xp.where(length > 0, count, 0)[:, None])
-    if stride == 1:
+    # If the outputs are only flattened, each place has weights of its own, and rows stay put.
+    if stride == 1 or not scope.shared.provenance.is_read(scope.path, output_mask):
         return Aligned(x, mask, window, output_mask)
 
     offsets = first % stride + (before - own_before)

@@ -128,11 +128,12 @@ class Scope:
         if known is not None:
             return known.mask
         masks = self._source_masks(x)
+        if not masks:
+            self.known.append(Masked(x, None))
+            return None
         mask = joined(mask for mask in masks if _covers(mask, x))
         if mask is not None:
-            self._declare_inheritance(x, mask)
-        if mask is not None or not masks:
-            self.known.append(Masked(x, mask))
+            self._inherit(x, mask)
         return mask
 
     def with_mask(self, y: Array, mask: Array | None) -> Array:
@@ -200,12 +201,15 @@ class Scope:
         self.shared.declared.carrying.add(self.path)
 
     def _find(self, x: Array) -> Masked | None:
-        return next((known for known in reversed(self.known) if known.value is x), None)
+        for known in reversed(self.known):
+            if known.value is x:
+                return known
+        return None
 
     def _source_masks(self, x: Array) -> list[Array]:
         """The masks of the known values from which `x` was computed."""
         masks = [known.mask for known in self.known]
-        if any(mask is not masks[0] for mask in masks):
+        if len(masks) > 1 and any(mask is not masks[0] for mask in masks):
             candidates = [known.value for known in self.known]
             masks = [masks[i] for i in self.shared.provenance.origins(self.path, x, candidates)]
         return [mask for mask in masks if mask is not None]
@@ -213,13 +217,13 @@ class Scope:
     def _output_mask(self, y: Array) -> Array | None:
         mask = self.mask(y)
         if self._find(y) is None:  # it comes from a padded sequence, but has other leading axes
-            self._declare_inheritance(y, None)
-            self.known.append(Masked(y, None))
+            self._inherit(y, None)
         return mask
 
-    def _declare_inheritance(self, x: Array, mask: Array | None) -> None:
+    def _inherit(self, x: Array, mask: Array | None) -> None:
         inheritance = Inheritance(self.path, x, mask, tuple(self.known))
         self.shared.declared.inheritances.append(inheritance)
+        self.known.append(Masked(x, mask))
 
     def _carry_path(self, name: str) -> str:
         path = self._path_of(name)

@@ -54,11 +54,15 @@ class Declarations:
 
 
 class Provenance:
-    """Says where a layer's values came from. A model's pass answers from its graph instead."""
+    """Says where a layer's values come from and go. A model's pass answers from its graph."""
 
     def origins(self, path: str, x: Array, candidates: Sequence[Array]) -> Sequence[int]:
         """The places of those `candidates` from which `x` was computed."""
         return range(len(candidates))
+
+    def is_read(self, path: str, mask: Array) -> bool:
+        """Whether any later layer, or the loss, will read a mask that the layer has made."""
+        return True
 
     def exact(self, path: str, x: Array) -> Array:
         """`x`, with any values of the model's input as they were before the cast to its dtype."""

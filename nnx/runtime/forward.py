@@ -36,33 +36,26 @@ class Forward:
         dtype, wide = getattr(xp, self.dtype), getattr(xp, self.wide)
         rounded = x if x.dtype == dtype else xp.astype(x, dtype)
         shared = Pass(xp, dtype, x.device, params, state, wide=wide, **options)
-        mode = _Mode(shared.training, shared.frozen, shared.carry is not None, shared.max_steps)
-        trace = functools.partial(_answers, self, tuple(x.shape[1:]), mode)
+        trace = functools.partial(
+            _answers,
+            self,
+            tuple(x.shape[1:]),
+            streaming=shared.carry is not None,
+            training=shared.training,
+            frozen=shared.frozen,
+            max_steps=shared.max_steps,
+        )
         shared.provenance = TracedProvenance(xp, x, rounded, self.wide, trace)
         scope = Scope(shared)
         y, backward = chain(scope, self.layers, rounded)
         return Output(y, scope.mask(y) if y.ndim > 2 else None, backward, shared)
 
 
-class _Mode(NamedTuple):
-    """The options of a pass that can change which code its layers run."""
-
-    training: bool
-    frozen: tuple[str, ...]
-    streaming: bool
-    max_steps: int | None
-
-
 @functools.lru_cache(maxsize=64)
-def _answers(forward: Forward, row_shape: Shape, mode: _Mode) -> Answers:
-    recording = Recorder(forward.layers, forward.dtype, forward.wide).trace(
-        (2, *row_shape),
-        training=mode.training,
-        frozen=mode.frozen,
-        carry={} if mode.streaming else None,
-        max_steps=mode.max_steps,
-    )
-    return Answers(recording)
+def _answers(forward: Forward, row_shape: Shape, streaming: bool, **options: Any) -> Answers:
+    """`options` are those fields of `Pass` that can change which code the layers run."""
+    recorder = Recorder(forward.layers, forward.dtype, forward.wide)
+    return Answers(recorder.trace((2, *row_shape), carry={} if streaming else None, **options))
 
 
 class _Reached(Exception):

@@ -47,14 +47,9 @@ def _flattener(calls: list[LayerCall]) -> LayerCall:
 
 def _inheritance_fault(recording: Recording, inheritance: Inheritance) -> str | None:
     value = as_node(inheritance.value)
-    sources: Axes = {}
-    for source, mask in inheritance.sources:
-        sources[as_node(source)] = None if mask is None else axis_of(source.shape, 1)
-        if mask is not None:
-            sources[as_node(mask)] = axis_of(mask.shape, 1)
+    sources = _time_axes(recording, inheritance)
     if all(axis is None or axis.length == 1 for axis in sources.values()):
         return None  # a single step has none to be mixed with
-    sources = with_reshaped(sources)
     delays = _delays(value, sources)
     # In training, random numbers differ from step to step. Evaluation is checked without them.
     axis = follow([value], sources, allow_positions=recording.shared.training, copies=delays)[value]
@@ -65,6 +60,23 @@ def _inheritance_fault(recording: Recording, inheritance: Inheritance) -> str | 
     if not is_flat or (axis == MIXED and not was_flat):
         return MIXES_PADDING
     return None if _ends_in_weights(recording, value) else HIDES_PADDING
+
+
+def _time_axes(recording: Recording, inheritance: Inheritance) -> Axes:
+    """Where the sources of a value, and their masks, have their steps."""
+    masks = [as_node(mask) for _, mask in inheritance.sources if mask is not None]
+    axes: Axes = {mask: axis_of(mask.shape, 1) for mask in masks}
+    for place, (value, mask) in enumerate(inheritance.sources):
+        source = as_node(value)
+        # Data with no mask may be joined step by step to a padded sequence, as features are to
+        # embedded ids. Of values (rows, n), only the layer's own input can be such data.
+        has_steps = mask is not None or (
+            (len(source.shape) > 2 or place == 0)
+            and any(source.shape[:2] == other.shape for other in masks)
+            and as_node(recording.x) in walk([source])
+        )
+        axes[source] = axis_of(source.shape, 1) if has_steps else None
+    return with_reshaped(axes)
 
 
 def _delays(value: Node, sources: Axes) -> dict[Node, Node]:

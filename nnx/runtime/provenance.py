@@ -16,7 +16,7 @@ from nnx.compiler.evaluate import evaluate
 from nnx.compiler.graph import Graph, Node, walk, without_reshape
 from nnx.compiler.traced import as_node
 from nnx.layers.declarations import Provenance
-from nnx.runtime.recording import GraphProvenance, Questions, Recording
+from nnx.runtime.recording import GraphProvenance, Question, Questions, Recording
 
 COMPUTED = -1
 """In place of a column of the input, for a value that is no copy of one."""
@@ -105,13 +105,17 @@ class Answers:
         assert isinstance(provenance, GraphProvenance)
         self.origins_of, self.wanted_exact = provenance.origins_of, provenance.wanted_exact
         self.columns = functools.cache(Copies(recording).columns)
+        self.unread: set[Question] = set()
+        if provenance.masks and recording.error is None:
+            read = set(walk(as_node(x) for x in (recording.y, recording.mask) if x is not None))
+            self.unread = {question for question, x in provenance.masks.items() if x not in read}
 
 
 class TracedProvenance(Provenance):
     """For a pass whose input `given` was cast to `rounded`. It calls `trace` only if it must."""
 
     def __init__(
-        self, xp: Namespace, given: Array, rounded: Array, wide: str, trace: Callable[[], Answers]
+        self, xp: Namespace, given: Array, rounded: Array, wide: str, trace: Callable[..., Answers]
     ) -> None:
         self.xp, self.given, self.rounded, self.wide = xp, given, rounded, wide
         self.trace = trace
@@ -125,6 +129,10 @@ class TracedProvenance(Provenance):
     def origins(self, path: str, x: Array, candidates: Sequence[Array]) -> Sequence[int]:
         question = self.questions.next("origins", path)
         return self.trace().origins_of.get(question, range(len(candidates)))
+
+    def is_read(self, path: str, mask: Array) -> bool:
+        # Training must act as evaluation will, even if it runs other code.
+        return self.questions.next("is_read", path) not in self.trace(training=False).unread
 
     def exact(self, path: str, x: Array) -> Array:
         question = self.questions.next("exact", path)

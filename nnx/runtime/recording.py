@@ -1,7 +1,6 @@
 """Runs layers on a few rows, as a rule by tracing, and records what each of them did."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -33,11 +32,11 @@ class Questions:
     """Names the calls of a `Provenance`, in the same way in every pass through the same layers."""
 
     def __init__(self) -> None:
-        self._counts: Counter[tuple[str, str]] = Counter()
+        self._counts: dict[tuple[str, str], int] = {}
 
     def next(self, method: str, path: str) -> Question:
-        self._counts[method, path] += 1
-        return method, path, self._counts[method, path]
+        count = self._counts[method, path] = self._counts.get((method, path), 0) + 1
+        return method, path, count
 
 
 class GraphProvenance(Provenance):
@@ -47,12 +46,17 @@ class GraphProvenance(Provenance):
         self.questions = Questions()
         self.origins_of: dict[Question, list[int]] = {}
         self.wanted_exact: dict[Question, Node] = {}
+        self.masks: dict[Question, Node] = {}
 
     def origins(self, path: str, x: Array, candidates: Sequence[Array]) -> Sequence[int]:
         places = with_reshaped({as_node(value): place for place, value in enumerate(candidates)})
         origins = sorted({places[n] for n in walk([as_node(x)], stop=places) if n in places})
         self.origins_of[self.questions.next("origins", path)] = origins
         return origins
+
+    def is_read(self, path: str, mask: Array) -> bool:
+        self.masks[self.questions.next("is_read", path)] = as_node(mask)
+        return True
 
     def exact(self, path: str, x: Array) -> Array:
         self.wanted_exact[self.questions.next("exact", path)] = as_node(x)

@@ -69,6 +69,22 @@ class Doubled(nnx.Layer):
         return 2 * y, lambda dy: 2 * backward(2 * dy)
 
 
+@dataclass(frozen=True)
+class IdsAndFeatures(nnx.Layer):
+    """Embeds the first column, and adds a projection of the others."""
+
+    def forward(self, scope, x):
+        embedding = nnx.Embedding(5, WIDTH, padding_id=0)
+        embedded, ids_backward = scope.run("ids", embedding, x[..., 0])
+        projected, features_backward = scope.run("features", nnx.Dense(WIDTH), x[..., 1:])
+
+        def backward(dy):
+            ids_backward(dy)
+            features_backward(dy)
+
+        return embedded + projected, backward
+
+
 def delayed(xp, x):
     return xp.concat([xp.zeros_like(x[:, :1, :]), x[:, :-1, :]], axis=1)
 
@@ -157,6 +173,7 @@ class Stacks:
             *(nnx.Dense(1), nnx.GlobalAveragePool(), nnx.GlobalMaxPool(), MaskedMean()),
             *(nnx.Bidirectional(nnx.GRU(1)), nnx.TransformerBlock(1, 2)),
         )
+        first = IdsAndFeatures() if self.rng.random() < 0.2 else first
         return isinstance(first, nnx.Masking), [first, *self.layers(), self.wrapped(last)]
 
     def padded(self, rows, extra, by_value):
@@ -248,6 +265,13 @@ def test_the_usual_text_cnn_runs_on_every_backend(target):
     expected, got = run_layer(bare, ids, *rest), run_layer(padded, x, *rest, target=target)
     for name in expected:
         assert_close(got[name], expected[name], "float32", name)
+
+
+def test_rows_stay_where_they_are_under_windows_that_are_only_flattened():
+    layers = [nnx.Conv1D(2, 3, 2, "same"), nnx.ReLU(), nnx.Flatten(), nnx.Dense(2)]
+    bare, masked = (structure_of([first, *layers], 6, 1) for first in ([], nnx.Masking()))
+    x, variables = np.float32([[0, 1, 2, 3, 4, 5], [1, 2, 3, 0, 0, 0]])[..., None], draw(bare, 0.3)
+    assert_close(masked.forward(np, *variables, x).y, bare.forward(np, *variables, x).y, "float32")
 
 
 def test_padding_between_real_steps_keeps_its_place_under_a_window():
