@@ -77,8 +77,8 @@ def gelu_tanh(xp: Namespace, x: Array) -> Array:
 def gelu_tanh_backward(xp: Namespace, x: Array, dy: Array) -> Array:
     gate = _gelu_gate(xp, x)
     # Multiplying from the left keeps a saturated gate's 0 from meeting an overflowed x³.
-    bend = gate * (1 - gate) * x
-    return dy * (gate + GELU_SCALE * (bend + 3 * GELU_CUBIC * bend * x * x))
+    slope_x = gate * (1 - gate) * x
+    return dy * (gate + GELU_SCALE * (slope_x + 3 * GELU_CUBIC * slope_x * x * x))
 
 
 def _gelu_gate(xp: Namespace, x: Array) -> Array:

@@ -5,7 +5,7 @@ import math
 from nnx.arrays import Array, Namespace, Shape
 from nnx.kernels.primitives import pad
 from nnx.kernels.sums import sum_rows
-from nnx.kernels.windows import Window, crop, lay_tiles, looking_back, unfold, untile
+from nnx.kernels.windows import Window, backward_window, crop, lay_tiles, unfold, untile
 
 
 def conv(xp: Namespace, x: Array, w: Array, b: Array | None, window: Window) -> Array:
@@ -52,7 +52,7 @@ def _input_gradient(xp: Namespace, w: Array, window: Window, dy: Array, shape: S
         w = _dilate(xp, w, window.dilation)
         window = window._replace(size=tuple(w.shape[:n]), dilation=(1,) * n)
     flipped = _flip_by_phase(xp, w, stride, groups)
-    tiles = conv(xp, dy, flipped, None, looking_back(window, space, dy.shape[1:-1]))
+    tiles = conv(xp, dy, flipped, None, backward_window(window, space, dy.shape[1:-1]))
 
     positions = tiles.shape[1:-1]
     tiles = xp.reshape(tiles, (rows, *positions, groups, *stride, channels // groups))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from nnx.arrays import Array, Namespace
 from nnx.kernels.sums import sum_rows
 
-Total = Callable[[Array], Array] | None
+AllReduce = Callable[[Array], Array] | None
 """Sums an array over the processes that share a batch."""
 
 
@@ -39,7 +39,7 @@ class Moments(NamedTuple):
 
 
 def batch_moments(
-    xp: Namespace, x: Array, total: Total = None, real: Array | None = None
+    xp: Namespace, x: Array, all_reduce: AllReduce = None, real: Array | None = None
 ) -> Moments:
     """The moments of x (..., channels) over every axis but the last, where real (...) holds."""
 
@@ -48,15 +48,15 @@ def batch_moments(
 
     sums = summed(x)
     count: Array = math.prod(x.shape[:-1]) if real is None else summed(xp.ones_like(x[..., :1]))
-    if total:  # processes may hold unequal shares, so they add up their counts too
-        both = total(xp.concat([sums, xp.zeros_like(sums[:1]) + count]))
+    if all_reduce:  # processes may hold unequal shares, so they add up their counts too
+        both = all_reduce(xp.concat([sums, xp.zeros_like(sums[:1]) + count]))
         sums, count = both[:-1], both[-1:]
     if real is not None:  # a batch may be all padding
         count = xp.where(count == 0, 1.0, count)
     mean = sums / count
     centred = x - mean
     squares = summed(centred * centred)
-    return Moments(mean, (total(squares) if total else squares) / count, count)
+    return Moments(mean, (all_reduce(squares) if all_reduce else squares) / count, count)
 
 
 def batch_norm(
@@ -68,14 +68,20 @@ def batch_norm(
 
 
 def batch_norm_backward(
-    xp: Namespace, unit: Array, dy: Array, dw: Array, db: Array, count: Array, total: Total = None
+    xp: Namespace,
+    unit: Array,
+    dy: Array,
+    dw: Array,
+    db: Array,
+    count: Array,
+    all_reduce: AllReduce = None,
 ) -> Array:
     """`dy` less the parts that the batch's own mean and variance cancel; times w / std it is dx.
 
     Those parts are the sums that `scale_shift_backward` has already taken.
     """
-    if total:
-        dw, db = xp.unstack(total(xp.stack([dw, db])))
+    if all_reduce:
+        dw, db = xp.unstack(all_reduce(xp.stack([dw, db])))
     return dy - db / count - unit * (dw / count)
 
 

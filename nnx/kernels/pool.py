@@ -3,7 +3,7 @@
 import math
 
 from nnx.arrays import Array, Namespace, Shape
-from nnx.kernels.windows import Window, looking_back, unfold, untile
+from nnx.kernels.windows import Window, backward_window, unfold, untile
 
 
 def max_pool(xp: Namespace, x: Array, window: Window) -> Array:
@@ -12,8 +12,8 @@ def max_pool(xp: Namespace, x: Array, window: Window) -> Array:
 
 
 def max_pool_backward(xp: Namespace, x: Array, y: Array, window: Window, dy: Array) -> Array:
-    winners = first_maximum(xp, unfold(xp, x, window, -math.inf), y)
-    return _collect(xp, dy, winners, window, x.shape[1:-1])
+    argmax = first_maximum(xp, unfold(xp, x, window, -math.inf), y)
+    return _collect(xp, dy, argmax, window, x.shape[1:-1])
 
 
 def first_maximum(xp: Namespace, x: Array, y: Array) -> Array:
@@ -34,20 +34,18 @@ def average_pool(xp: Namespace, x: Array, window: Window, real: Array | None = N
     The window's padding is not counted, nor inputs where real (rows, *space) is False, which must
     be zeros.
     """
-    return xp.sum(unfold(xp, x, window), axis=_taps(window)) * _shares(xp, x, window, real)
+    return xp.sum(unfold(xp, x, window), axis=_taps(window)) * _inverse_counts(xp, x, window, real)
 
 
 def average_pool_backward(
     xp: Namespace, x: Array, window: Window, dy: Array, real: Array | None = None
 ) -> Array:
-    return _collect(xp, dy * _shares(xp, x, window, real), None, window, x.shape[1:-1])
+    return _collect(xp, dy * _inverse_counts(xp, x, window, real), None, window, x.shape[1:-1])
 
 
-def _collect(
-    xp: Namespace, dy: Array, winners: Array | None, window: Window, space: Shape
-) -> Array:
-    """For each input, the sum of dy over the windows that hold it; with `winners`, that it won."""
-    n, back = len(space), looking_back(window, space, dy.shape[1:-1])
+def _collect(xp: Namespace, dy: Array, argmax: Array | None, window: Window, space: Shape) -> Array:
+    """For each input, the sum of dy over the windows that hold it; with `argmax`, as maximum."""
+    n, back = len(space), backward_window(window, space, dy.shape[1:-1])
     taps = xp.zeros((1,) * (2 * n + 1), dtype=xp.int32, device=dy.device)
     for axis, (k, s, count) in enumerate(zip(window.size, window.stride, back.size, strict=True)):
         # For each of the windows that reach a tile, and each phase: the tap, or below 0 if none.
@@ -57,12 +55,12 @@ def _collect(
         tap = xp.flip(tap, axis=axis)
         taps = taps * k + (tap if k % s == 0 else xp.where(tap < k, tap, -math.prod(window.size)))
 
-    def seen(outputs: Array) -> Array:
+    def per_tile(outputs: Array) -> Array:
         """(rows, *tiles, *windows, *phases, channels), the same for every phase."""
         return unfold(xp, outputs, back)[(..., *[None] * n, slice(None))]
 
-    shares = xp.where(taps >= 0 if winners is None else taps == seen(winners), seen(dy), 0.0)
-    return untile(xp, xp.sum(shares, axis=tuple(range(1 + n, 1 + 2 * n))), window, space)
+    terms = xp.where(taps >= 0 if argmax is None else taps == per_tile(argmax), per_tile(dy), 0.0)
+    return untile(xp, xp.sum(terms, axis=tuple(range(1 + n, 1 + 2 * n))), window, space)
 
 
 def real_counts(xp: Namespace, x: Array, window: Window, real: Array) -> Array:
@@ -70,7 +68,7 @@ def real_counts(xp: Namespace, x: Array, window: Window, real: Array) -> Array:
     return xp.sum(unfold(xp, xp.astype(real[..., None], x.dtype), window), axis=_taps(window))
 
 
-def _shares(xp: Namespace, x: Array, window: Window, real: Array | None) -> Array | float:
+def _inverse_counts(xp: Namespace, x: Array, window: Window, real: Array | None) -> Array | float:
     """One over the number of real inputs in each window."""
     if real is not None:
         counts = real_counts(xp, x, window, real)

@@ -46,46 +46,47 @@ def gru_step(
     xp: Namespace, from_x: Array, from_h: Array, state: Several
 ) -> tuple[Several, Several]:
     (h,) = state
-    x_reset, x_keep, x_new = _split(from_x, 3)
-    h_reset, h_keep, h_new = _split(from_h, 3)
+    x_reset, x_update, x_new = _split(from_x, 3)
+    h_reset, h_update, h_new = _split(from_h, 3)
     reset = sigmoid(xp, x_reset + h_reset)
-    keep = sigmoid(xp, x_keep + h_keep)
+    update = sigmoid(xp, x_update + h_update)
     new = xp.tanh(x_new + reset * h_new)
     change = h - new
-    return (new + keep * change,), (reset, keep, new, h_new, change)
+    return (new + update * change,), (reset, update, new, h_new, change)
 
 
 def gru_step_backward(xp: Namespace, saved: Several, dstate: Several) -> tuple[Several, Several]:
-    (reset, keep, new, h_new, change), (dh,) = saved, dstate
-    dnew = tanh_backward(xp, new, dh * (1 - keep))
+    (reset, update, new, h_new, change), (dh,) = saved, dstate
+    dnew = tanh_backward(xp, new, dh * (1 - update))
     dreset = sigmoid_backward(xp, reset, dnew * h_new)
-    dkeep = sigmoid_backward(xp, keep, dh * change)
-    dfrom_x = xp.concat([dreset, dkeep, dnew], axis=1)
-    dfrom_h = xp.concat([dreset, dkeep, dnew * reset], axis=1)
-    return (dfrom_x, dfrom_h), (dh * keep,)
+    dupdate = sigmoid_backward(xp, update, dh * change)
+    dfrom_x = xp.concat([dreset, dupdate, dnew], axis=1)
+    dfrom_h = xp.concat([dreset, dupdate, dnew * reset], axis=1)
+    return (dfrom_x, dfrom_h), (dh * update,)
 
 
 def lstm_step(
     xp: Namespace, from_x: Array, from_h: Array, state: Several
 ) -> tuple[Several, Several]:
+    """`i`, `f` and `o` are the input, forget and output gates, and `g` is the new cell value."""
     _, old_c = state
-    write, keep, new, read = _split(from_x + from_h, 4)
-    write, keep, new, read = sigmoid(xp, write), sigmoid(xp, keep), xp.tanh(new), sigmoid(xp, read)
-    c = keep * old_c + write * new
-    return (read * xp.tanh(c), c), (write, keep, new, read, old_c)
+    i, f, g, o = _split(from_x + from_h, 4)
+    i, f, g, o = sigmoid(xp, i), sigmoid(xp, f), xp.tanh(g), sigmoid(xp, o)
+    c = f * old_c + i * g
+    return (o * xp.tanh(c), c), (i, f, g, o, old_c)
 
 
 def lstm_step_backward(xp: Namespace, saved: Several, dstate: Several) -> tuple[Several, Several]:
-    (write, keep, new, read, old_c), (dh, dc) = saved, dstate
-    squashed = xp.tanh(keep * old_c + write * new)  # cheaper to redo than to store and load
-    dc = dc + tanh_backward(xp, squashed, dh * read)
+    (i, f, g, o, old_c), (dh, dc) = saved, dstate
+    tanh_c = xp.tanh(f * old_c + i * g)  # cheaper to redo than to store and load
+    dc = dc + tanh_backward(xp, tanh_c, dh * o)
     dgates = [
-        sigmoid_backward(xp, write, dc * new),
-        sigmoid_backward(xp, keep, dc * old_c),
-        tanh_backward(xp, new, dc * write),
-        sigmoid_backward(xp, read, dh * squashed),
+        sigmoid_backward(xp, i, dc * g),
+        sigmoid_backward(xp, f, dc * old_c),
+        tanh_backward(xp, g, dc * i),
+        sigmoid_backward(xp, o, dh * tanh_c),
     ]
-    return (xp.concat(dgates, axis=1),), (None, dc * keep)
+    return (xp.concat(dgates, axis=1),), (None, dc * f)
 
 
 RNN_CELL = Cell(1, ("h",), rnn_step, rnn_step_backward)

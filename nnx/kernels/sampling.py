@@ -11,14 +11,16 @@ def keep_top(xp: Namespace, logits: Array, k: int) -> Array:
     """logits (rows, classes), with -inf in place of those below their row's k-th largest."""
 
     def lower(carry: Several, _: Several) -> tuple[Several, Several]:
-        (bar,) = carry
-        kept = xp.sum(xp.astype(logits >= bar, xp.int32), axis=1, keepdims=True, dtype=xp.int32)
-        below = xp.max(xp.where(logits < bar, logits, -math.inf), axis=1, keepdims=True)
-        return (xp.where(kept < k, below, bar),), ()
+        (threshold,) = carry
+        kept = xp.sum(
+            xp.astype(logits >= threshold, xp.int32), axis=1, keepdims=True, dtype=xp.int32
+        )
+        below = xp.max(xp.where(logits < threshold, logits, -math.inf), axis=1, keepdims=True)
+        return (xp.where(kept < k, below, threshold),), ()
 
     top = xp.max(logits, axis=1, keepdims=True)
-    (bar,), _ = scan(xp, lower, (top,), (xp.arange(k, dtype=xp.int32, device=logits.device),))
-    return xp.where(logits < bar, -math.inf, logits)
+    (threshold,), _ = scan(xp, lower, (top,), (xp.arange(k, dtype=xp.int32, device=logits.device),))
+    return xp.where(logits < threshold, -math.inf, logits)
 
 
 def add_gumbel_noise(xp: Namespace, logits: Array, temperature: Array, key: Array) -> Array:

@@ -1,6 +1,7 @@
 """Moving between an image and its sliding windows, for any number of spatial axes."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ class Window(NamedTuple):
     padding: Margins
 
 
-def frame(xp: Namespace, x: Array, margins: Margins, value: float = 0) -> Array:
+def pad_or_crop(xp: Namespace, x: Array, margins: Margins, value: float = 0) -> Array:
     """Pad the axes after the first by `(before, after)` entries. Negative margins crop."""
     widths = [(max(before, 0), max(after, 0)) for before, after in margins]
     x = pad(xp, x, [(0, 0), *widths], value)
@@ -30,18 +31,18 @@ def frame(xp: Namespace, x: Array, margins: Margins, value: float = 0) -> Array:
 
 def unfold(xp: Namespace, x: Array, window: Window, fill: float = 0) -> Array:
     """(rows, *space, channels) -> (rows, *positions, *size, channels), padded with `fill`."""
-    padded = frame(xp, x, window.padding, fill)
+    padded = pad_or_crop(xp, x, window.padding, fill)
     return windows(xp, padded, window.size, window.stride, window.dilation)
 
 
-def looking_back(window: Window, space: Shape, positions: Shape) -> Window:
+def backward_window(window: Window, space: Shape, positions: Shape) -> Window:
     """The window over the outputs that finds, for each tile of inputs, all outputs that read it.
 
     A tile is as large as the stride s. The input at `s * tile + phase` is read only through the
     taps `s * j + phase`, by the output `tile - j`. So a backward pass can collect, and need never
     scatter. A strided window must not be dilated.
     """
-    size = tuple(-(-k // s) for k, s in zip(window.size, window.stride, strict=True))
+    size = tuple(math.ceil(k / s) for k, s in zip(window.size, window.stride, strict=True))
     margins = []
     for axis, (before, _) in enumerate(window.padding):
         # Only the tiles that hold real inputs, rather than padding.
@@ -52,7 +53,7 @@ def looking_back(window: Window, space: Shape, positions: Shape) -> Window:
 
 
 def untile(xp: Namespace, tiles: Array, window: Window, space: Shape) -> Array:
-    """The inputs (rows, *space, channels) in the tiles of `looking_back`."""
+    """The inputs (rows, *space, channels) in the tiles of `backward_window`."""
     starts = (before % s for (before, _), s in zip(window.padding, window.stride, strict=True))
     return crop(lay_tiles(xp, tiles), list(starts), space)
 

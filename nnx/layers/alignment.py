@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nnx.arrays import Array, Namespace
 from nnx.kernels.images import shift
-from nnx.kernels.windows import Window, frame
+from nnx.kernels.windows import Window, pad_or_crop
 from nnx.layers.base import Scope
 from nnx.layers.sequences import blank
 
@@ -63,7 +63,7 @@ def align(scope: Scope, x: Array, window: Window, is_same: bool) -> Aligned:
 
     offsets = first % stride + (before - own_before)
     x, real = (
-        _delay(scope, frame(xp, values, window.padding), -offsets)
+        _delay(scope, pad_or_crop(xp, values, window.padding), -offsets)
         for values in (x, xp.astype(mask[..., None], x.dtype))
     )
     window = window._replace(padding=((0, 0),))

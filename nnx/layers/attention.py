@@ -54,8 +54,8 @@ class MultiHeadAttention(Layer):
 
         allowed = None if real is None else real.mT
         if self.causal:
-            so_far = xp.arange(k.shape[2], dtype=xp.int32, device=x.device) <= steps[:, None]
-            allowed = so_far if allowed is None else allowed & so_far
+            not_later = xp.arange(k.shape[2], dtype=xp.int32, device=x.device) <= steps[:, None]
+            allowed = not_later if allowed is None else allowed & not_later
         mixed, weights = attention(xp, q, k, v, allowed)
         merged = scope.with_mask(merge_heads(xp, mixed), mask)
         y, output_backward = scope.run("output", projection, merged)
@@ -86,11 +86,11 @@ class MultiHeadAttention(Layer):
         start = scope.carried("start", xp.zeros((), dtype=xp.int32, device=k.device))
         scope.carry("start", start + steps.shape[0])
         source = xp.arange(capacity, dtype=xp.int32, device=k.device) - start
-        fresh = (source >= 0) & (source < steps.shape[0])
+        is_new = (source >= 0) & (source < steps.shape[0])
 
         def cached(name: str, new: Array) -> Array:
-            spread = xp.take(new, xp.where(fresh, source, 0), axis=2)
-            cache = xp.where(fresh[:, None], spread, scope.carried(name, xp.zeros_like(spread)))
+            placed = xp.take(new, xp.where(is_new, source, 0), axis=2)
+            cache = xp.where(is_new[:, None], placed, scope.carried(name, xp.zeros_like(placed)))
             scope.carry(name, cache)
             return cache
 

@@ -80,13 +80,13 @@ class Pass:
             self.wide = self.dtype
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, slots=True)
 class Scope:
     """One layer's view of a pass, during one call."""
 
     shared: Pass
     path: str = ""
-    known: list[Masked] = field(default_factory=list, compare=False)
+    known: list[Masked] = field(default_factory=list)
     """The values whose masks are known: the input, the outputs of inner layers, and those set."""
 
     @property
@@ -108,12 +108,13 @@ class Scope:
     def run(self, name: str | int, layer: Layer, x: Array) -> tuple[Array, Backward]:
         """Call `layer` in the child scope `name`. Errors then say which layer they came from."""
         mask = self.mask(x)
+        is_known = not self.shared.declared.has_padding or self._find(x) is not None
         scope = Scope(self.shared, self._path_of(str(name)), [Masked(x, mask)])
         y, backward = scope._naming_errors(layer, _forward, layer, scope, x)
-        output_mask = scope._output_mask(y)
+        output_mask = scope._output_mask(y) if self.shared.declared.has_padding else None
         # If `x` is a sequence in another layout, such as (rows × time, features), `y` stays
         # unknown, so that what is computed from it can regain the sequence's mask.
-        if output_mask is not None or self._find(x) is not None:
+        if is_known or output_mask is not None:
             self.known.append(Masked(y, output_mask))
         if self.shared.observe:
             backward = self.shared.observe(scope, layer, x, y, backward)
@@ -124,6 +125,8 @@ class Scope:
 
         A value that the layer computed has the mask of the sequences that it was computed from.
         """
+        if not self.shared.declared.has_padding:
+            return None
         known = self._find(x)
         if known is not None:
             return known.mask
@@ -141,6 +144,10 @@ class Scope:
 
         A layer that mixes steps declares with this that it has taken their mask into account.
         """
+        declared = self.shared.declared
+        if mask is None and not declared.has_padding:
+            return y
+        declared.has_padding = True
         if mask is not None and (mask.dtype != self.xp.bool or not _covers(mask, y)):
             raise InputError(
                 f"with_mask: expected booleans (rows, time) for values {tuple(y.shape)}, got "
@@ -232,7 +239,9 @@ class Scope:
         return path
 
     def _path_of(self, name: str) -> str:
-        return name.removeprefix("/") if name[:1] == "/" or not self.path else f"{self.path}.{name}"
+        if name.startswith("/") or not self.path:
+            return name.removeprefix("/")
+        return f"{self.path}.{name}"
 
     def _variable(
         self, name: str, shape: Shape, init: Initializer, dtype: Any, trainable: bool
@@ -305,7 +314,7 @@ def _forward(layer: Layer, scope: Scope, x: Array) -> tuple[Array, Backward]:
 
 def _backward(backward: Backward, x: Array, dy: Array) -> Array | None:
     dx = backward(dy)
-    if dx is not None and getattr(dx, "shape", None) != x.shape:  # it would be broadcast unseen
+    if dx is not None and getattr(dx, "shape", None) != x.shape:  # or it would be broadcast
         got = tuple(dx.shape) if hasattr(dx, "shape") else f"a {type(dx).__name__}"
         raise InputError(f"backward gave {got} for the input {tuple(x.shape)}; match its shape")
     return dx

@@ -33,7 +33,8 @@ class Conv(Layer):
     def __post_init__(self) -> None:
         check_count(self, "filters", "groups")
         check_sizes(self, self.axes, "kernel_size", "stride", "dilation")
-        check_padding(self, self.axes, "valid", "same", *["causal"] * (self.axes == 1))
+        words = ("valid", "same", "causal") if self.axes == 1 else ("valid", "same")
+        check_padding(self, self.axes, *words)
         check_flag(self, "bias")
         find_initializer(self.init)
         if self.filters % self.groups:
@@ -42,8 +43,8 @@ class Conv(Layer):
     def forward(self, scope: Scope, x: Array) -> tuple[Array, Backward]:
         xp = scope.xp
         x = spatial(scope, x, self.axes)
-        inputs, spare = divmod(x.shape[-1], self.groups)
-        if spare:
+        inputs, left_over = divmod(x.shape[-1], self.groups)
+        if left_over:
             raise InputError(
                 f"cannot split {x.shape[-1]} channels into {self.groups} groups; "
                 "set groups to a divisor of the channels"

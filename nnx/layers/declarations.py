@@ -39,6 +39,8 @@ class Inheritance(NamedTuple):
 class Declarations:
     """What the graph of a pass cannot show. Each entry is added by the layer that it concerns."""
 
+    has_padding: bool = False
+    """Whether any value has had a mask yet. Until then, an eager pass need not look for one."""
     lookups: list[Lookup] = field(default_factory=list)
     scalings: dict[str, Masked] = field(default_factory=dict)
     """By the path of its variables, the input that a `Standardize` must be measured on."""

@@ -56,19 +56,19 @@ class BatchNorm(Layer):
         check_number(self, "eps", "(0, inf)")
 
     def forward(self, scope: Scope, x: Array) -> tuple[Array, Backward]:
-        xp, x, total = scope.xp, features(scope, x), scope.shared.sum_over_processes
+        xp, x, all_reduce = scope.xp, features(scope, x), scope.shared.sum_over_processes
         w = scope.param("weight", x.shape[-1:], ones)
         b = scope.param("bias", x.shape[-1:], zeros)
         mean = scope.state("running_mean", x.shape[-1:], zeros)
         variance = scope.state("running_var", x.shape[-1:], ones)
         mask = scope.mask(x) if x.ndim > 2 else None  # otherwise the steps are the channels
         if scope.training:
-            if total is None and math.prod(x.shape[:-1]) < 2:
+            if all_reduce is None and math.prod(x.shape[:-1]) < 2:
                 raise InputError(
                     f"a training batch of shape {tuple(x.shape)} has one value per channel, so no "
                     "variance; train on two or more rows at a time, or use LayerNorm"
                 )
-            batch = norms.batch_moments(xp, x, total, item_mask(scope, x, mask))
+            batch = norms.batch_moments(xp, x, all_reduce, item_mask(scope, x, mask))
             # A lone row shared between processes has variance 0, which must not become 0 / 0.
             unbiased = batch.variance * (batch.count / (batch.count - 1 + 1e-30))
             scope.set_state("running_mean", mean + self.momentum * (batch.mean - mean))
@@ -82,7 +82,7 @@ class BatchNorm(Layer):
             scope.add_grad("weight", dw)
             scope.add_grad("bias", db)
             if scope.training:
-                dy = norms.batch_norm_backward(xp, unit, dy, dw, db, batch.count, total)
+                dy = norms.batch_norm_backward(xp, unit, dy, dw, db, batch.count, all_reduce)
             return blank(scope, dy * (w * inverse_std), mask)
 
         y = blank(scope, norms.scale_shift(xp, unit, w, b), mask)

@@ -38,28 +38,28 @@ class Recurrent(Layer):
         mask = scope.mask(x)
         w = scope.param("weight", (x.shape[-1], width), xavier)
         u = scope.param("recurrent_weight", (self.units, width), orthogonal)
-        b = scope.param("bias", (width,), _remembering if cell is LSTM_CELL else zeros)
+        b = scope.param("bias", (width,), _lstm_bias if cell is LSTM_CELL else zeros)
         # Only the GRU tells its two projections apart; the others would just add the two biases.
         b_h = scope.param("recurrent_bias", (width,), zeros) if cell is GRU_CELL else None
         if self.reverse:
             refuse_stream(scope, "use a layer that reads forwards only")
 
-        def by_step(rows_first: Array) -> Array:
-            steps = xp.permute_dims(rows_first, (1, 0, 2))
+        def time_first(values: Array) -> Array:
+            steps = xp.permute_dims(values, (1, 0, 2))
             return xp.flip(steps, axis=0) if self.reverse else steps
 
-        def by_row(steps: Array) -> Array:
+        def rows_first(steps: Array) -> Array:
             return xp.permute_dims(xp.flip(steps, axis=0) if self.reverse else steps, (1, 0, 2))
 
-        nothing = xp.zeros((x.shape[0], self.units), dtype=x.dtype, device=x.device)
-        first = tuple(scope.carried(name, nothing) for name in cell.states)
-        xs, real = by_step(x), None if mask is None else by_step(mask[..., None])
+        no_state = xp.zeros((x.shape[0], self.units), dtype=x.dtype, device=x.device)
+        first = tuple(scope.carried(name, no_state) for name in cell.states)
+        xs, real = time_first(x), None if mask is None else time_first(mask[..., None])
         last, hs, saved = recur(xp, cell, dense(xp, xs, w, b), u, b_h, first, real)
         for name, value in zip(cell.states, last, strict=True):
             scope.carry(name, value)
 
         def backward(dy: Array) -> Array:
-            dh = by_step(blank(scope, dy, mask)) if self.return_sequences else dy
+            dh = time_first(blank(scope, dy, mask)) if self.return_sequences else dy
             dfrom_x, dfrom_h, du = recur_backward(xp, cell, u, first, real, hs, saved, dh)
             dxs, dw, db = dense_backward(xp, xs, w, dfrom_x)
             scope.add_grad("weight", dw)
@@ -67,14 +67,14 @@ class Recurrent(Layer):
             scope.add_grad("bias", db)
             if b_h is not None:
                 scope.add_grad("recurrent_bias", sum_rows(xp, dfrom_h))
-            return by_row(dxs)
+            return rows_first(dxs)
 
         if self.return_sequences:
-            return scope.with_mask(blank(scope, by_row(hs), mask), mask), backward
+            return scope.with_mask(blank(scope, rows_first(hs), mask), mask), backward
         return scope.with_mask(last[0], None), backward
 
 
-def _remembering(rng: "np.random.Generator", shape: Shape) -> np.ndarray:
+def _lstm_bias(rng: "np.random.Generator", shape: Shape) -> np.ndarray:
     """An LSTM's first bias: 1 for the forget gate, so that early gradients reach far back."""
     return np.repeat([0.0, 1.0, 0.0, 0.0], shape[0] // 4)
 

@@ -28,7 +28,8 @@ class Masking(Layer):
         real = x != self.value
         with np.errstate(over="ignore"):
             rounded = float(np.float32(self.value))  # what float32 data holds in a float64 model
-        real = real if rounded == self.value else real & (x != rounded)
+        if rounded != self.value:
+            real = real & (x != rounded)
         earlier = scope.mask(x)
         if earlier is None:
             scope.shared.declared.searched_for_padding.append((scope.path, x))

@@ -28,15 +28,19 @@ class Reshape(Layer):
     def __post_init__(self) -> None:
         shape = self.shape if isinstance(self.shape, list | tuple) else (self.shape,)
         whole = all(isinstance(n, Integral) and not isinstance(n, bool) for n in shape)
-        if not whole or [n for n in shape if n < 1] not in ([], [-1]):
+        if not whole or shape.count(-1) > 1 or any(n < 1 and n != -1 for n in shape):
             raise refuse(self, "shape", "a tuple of positive whole numbers, with at most one -1")
         object.__setattr__(self, "shape", tuple(map(int, shape)))
 
     def forward(self, scope: Scope, x: Array) -> tuple[Array, Backward]:
-        if self.shape[:1] != (-1,) or math.prod(self.shape[1:]) != math.prod(x.shape[2:]):
+        keeps_steps = self.shape[:1] == (-1,) and math.prod(self.shape[1:]) == math.prod(
+            x.shape[2:]
+        )
+        if not keeps_steps:
             refuse_stream(scope, "keep the time axis, with -1 as the shape's first entry")
         size = math.prod(x.shape[1:])
-        shape = tuple(size // -math.prod(self.shape) if n == -1 else n for n in self.shape)
+        rest = size // math.prod(n for n in self.shape if n != -1)
+        shape = tuple(rest if n == -1 else n for n in self.shape)
         if math.prod(shape) != size:
             raise InputError(
                 f"cannot reshape rows of shape {tuple(x.shape[1:])} to {self.shape}; "
