@@ -25,7 +25,7 @@ PAD = -7.0
 
 @dataclass(frozen=True)
 class MaskedMean(nnx.Layer):
-    """The manual's example of a layer that uses the mask."""
+    """A layer that reads the mask and uses it up."""
 
     def forward(self, scope, x):
         xp, mask = scope.xp, scope.mask(x)
@@ -191,9 +191,12 @@ class Stacks:
 
 
 def results(layers, variables, x):
-    """The real outputs and their count, and the gradients of half the sum of their squares."""
-    forward = structure_of(layers, *x.shape[1:], dtype="float64").forward
-    y, mask, backward, shared = forward(np, *variables, x, training=True, key=KEY)
+    """The real outputs, the new state, and the gradients of half the outputs' sum of squares."""
+    structure = structure_of(layers, *x.shape[1:], dtype="float64")
+    y, mask, backward, shared = structure.forward(np, *variables, x, training=True, key=KEY)
+    assert structure.masked == (mask is not None)
+    if structure.masked:
+        np.testing.assert_array_equal(structure.output_mask(x), mask)
     real = np.ones(len(y), bool) if mask is None else mask
     dy = np.zeros_like(y)
     dy[real] = y[real]
