@@ -26,8 +26,6 @@ class StepRecorded(Exception):
 class Recorder(Backend):
     """Runs every step eagerly, except the training step, which it only traces."""
 
-    in_place = True  # as on a GPU
-
     def compile(self, step: Step, state: Mapping[str, Spec], inputs: Mapping[str, Spec]) -> Program:
         graph = trace(step, state, inputs)
         changes_state = graph.updates != graph.state

@@ -12,12 +12,12 @@ PAGE = Path(__file__).with_name("reference.md")
 PUBLIC = ("nnx", "nnx.check", "nnx.sklearn")
 
 SECTIONS = {
-    "Model": ("nnx.model", "nnx.history", "nnx.checkpoint"),
+    "Model": ("nnx.model", "nnx.training.history", "nnx.checkpoint"),
     "Layers": ("nnx.layers",),
-    "Losses and metrics": ("nnx.losses", "nnx.metrics"),
+    "Losses and metrics": ("nnx.losses",),
     "Optimizers and schedules": ("nnx.optim",),
-    "Callbacks": ("nnx.callbacks",),
-    "Serving": ("nnx.serving", "nnx.export.onnx", "nnx.stream"),
+    "Callbacks": ("nnx.training",),
+    "Serving": ("nnx.inference",),
     "Checks": ("nnx.check",),
     "scikit-learn estimators": ("nnx.sklearn",),
     "Errors": ("nnx.errors",),

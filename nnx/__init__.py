@@ -1,10 +1,8 @@
 """Neural networks written once against the Array API, and compiled for the CPU or a CUDA GPU."""
 
 from nnx import check
-from nnx.callbacks import Callback, EarlyStopping, ReduceOnPlateau
 from nnx.checkpoint.callback import Checkpoint
-from nnx.checkpoint.description import register
-from nnx.checkpoint.models import load
+from nnx.checkpoint.description import register, register_built_in
 from nnx.errors import (
     BackendError,
     CheckpointError,
@@ -14,8 +12,8 @@ from nnx.errors import (
     RankError,
     TraceError,
 )
-from nnx.export.onnx import export_onnx
-from nnx.history import History
+from nnx.inference.predictor import Predictor
+from nnx.inference.stream import Stream
 from nnx.layers.activations import (
     GELU,
     LeakyReLU,
@@ -49,24 +47,20 @@ from nnx.layers.recurrent import GRU, LSTM, RNN, Bidirectional
 from nnx.layers.sequences import Masking
 from nnx.layers.shapes import Flatten, Reshape
 from nnx.layers.standardize import Standardize
-from nnx.losses import (
-    BinaryCrossEntropy,
-    CrossEntropy,
-    Huber,
-    Loss,
-    MeanAbsoluteError,
-    MeanSquaredError,
-    Quantile,
-)
-from nnx.model import Model
+from nnx.losses.base import Loss
+from nnx.losses.classification import BinaryCrossEntropy, CrossEntropy
+from nnx.losses.regression import Huber, MeanAbsoluteError, MeanSquaredError, Quantile
+from nnx.model import Model, export_onnx, load
 from nnx.optim.base import Optimizer
 from nnx.optim.optimizers import SGD, Adam, AdamW, RMSprop
 from nnx.optim.penalties import L2
 from nnx.optim.schedules import Cosine, StepDecay, Warmup
-from nnx.serving import Predictor
-from nnx.stream import Stream
+from nnx.training.callbacks import Callback
+from nnx.training.history import History
+from nnx.training.monitors import EarlyStopping, ReduceOnPlateau
+from nnx.version import VERSION
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "GELU",
@@ -149,3 +143,5 @@ __all__ = [
     "load",
     "register",
 ]
+
+register_built_in(globals()[name] for name in __all__ if name != "Scope")

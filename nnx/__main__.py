@@ -2,13 +2,13 @@
 
 import platform
 
-from nnx import __version__
 from nnx.backend import backend_modules, find_backend
 from nnx.errors import BackendError
+from nnx.version import VERSION
 
 
 def main() -> None:
-    print(f"nnx {__version__}, Python {platform.python_version()}, {platform.platform()}")
+    print(f"nnx {VERSION}, Python {platform.python_version()}, {platform.platform()}")
     for name in backend_modules():
         try:
             print(f"{name}: {find_backend(name).describe()}")

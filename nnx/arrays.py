@@ -40,3 +40,8 @@ class Spec(NamedTuple):
 def dtype_name(xp: Namespace, dtype: Any) -> str:
     """The standard name of one of `xp`'s dtypes."""
     return next(name for name in DTYPES if hasattr(xp, name) and dtype == getattr(xp, name))
+
+
+def spread(leading: Array, like: Array) -> Array:
+    """`leading`, which covers the first axes of `like`, with axes of 1 added for the rest."""
+    return leading[(..., *[None] * (like.ndim - leading.ndim))]

@@ -42,16 +42,18 @@ class Program(Protocol):
 
 @dataclass(frozen=True)
 class EagerProgram:
-    """Runs a step one array operation at a time. This is the reference for compiled programs."""
+    """Runs a step one array operation at a time. This is the reference for compiled programs.
 
-    xp: Namespace
+    It replaces the arrays of its state, so it cannot share a state with a compiled program.
+    """
+
+    backend: "Backend"
     step: Step
     input_names: tuple[str, ...]
-    in_place: bool
 
     def bind(self, state: Arrays, fixed: Arrays) -> Run:
         names = [name for name in self.input_names if name not in fixed]
-        xp = self.xp
+        xp, variable = self.backend.xp, self.backend.variable
 
         def run(*inputs: Array, repeat: int = 1) -> tuple[Array, ...]:
             given = fixed | dict(zip(names, inputs, strict=True))
@@ -61,31 +63,14 @@ class EagerProgram:
                 for _ in range(repeat):
                     changed, outputs = self.step(xp, state, given)
                     outputs = tuple(xp.asarray(output, copy=True) for output in outputs)
-                    self._advance(state, changed)
+                    # One call of `update`, so that no signal handler sees half a step.
+                    state.update({name: variable(x) for name, x in changed.items()})
             return outputs
 
         return run
 
-    def _advance(self, state: Arrays, changed: Arrays) -> None:
-        if not self.in_place:
-            return state.update(changed)
-        old = {id(array) for array in state.values()}
-        # A new value that is old state, or a view of it, must not change before it is read.
-        values = [x.copy() if id(x) in old or x.base is not None else x for x in changed.values()]
-        pending = dict(zip(changed, values, strict=True))
-        try:
-            _write(state, pending)
-        except KeyboardInterrupt:  # half a step is worse than a whole one
-            _write(state, pending)
-            raise
-
     def explain(self) -> str:
         return "Runs eagerly, one array operation at a time: there is no graph or generated code."
-
-
-def _write(state: Arrays, values: Arrays) -> None:
-    for name, value in values.items():
-        state[name][...] = value
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,18 +88,27 @@ class MpiGroup:
 class Backend:
     """Any Array API namespace, run eagerly. A backend with a compiler overrides `compile`."""
 
-    in_place = False
-    """Whether state keeps its address, as compiled code needs. Eager steps then respect that."""
-
     table_bytes: int | None = None
     """The most training data to keep on the device. More is streamed. None is no limit."""
     chunk_values = 1 << 19
     """About how many values one layer should give at a time in prediction, to stay in cache."""
+    chunk_bytes = 1 << 27
+    """The most scratch memory that prediction should plan for, unless one row needs more."""
 
     def __init__(self, xp: Namespace, device: Any = None, name: str | None = None) -> None:
         self.xp = xp
         self.device = device
         self.name = name or xp.__name__
+        self.options: dict[str, Any] = {}
+        """Those that it was found with."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _find_again, (self.name, self.options)
+
+    @property
+    def compiles(self) -> bool:
+        """Whether `compile` does more than `eager`."""
+        return type(self).compile is not Backend.compile
 
     def asarray(self, values: Array) -> Array:
         """`values` on the device, C-contiguous. May share memory with `values`."""
@@ -162,7 +156,7 @@ class Backend:
 
     def eager(self, step: Step, state: Mapping[str, Spec], inputs: Mapping[str, Spec]) -> Program:
         """`step` as a program that runs one array operation at a time."""
-        return EagerProgram(self.xp, step, tuple(inputs), self.in_place)
+        return EagerProgram(self, step, tuple(inputs))
 
     def compile(self, step: Step, state: Mapping[str, Spec], inputs: Mapping[str, Spec]) -> Program:
         """`step` as the fastest program that this backend can make of it."""
@@ -190,7 +184,9 @@ def find_backend(backend: str | Backend | Namespace, **options: Any) -> Backend:
                 f"backend: no backend is named {name!r}; "
                 f"use one of {sorted(backend_modules())} or pass an Array API namespace"
             )
-        return importlib.import_module(module).create(device or None, **options)
+        created = importlib.import_module(module).create(device or None, **options)
+        created.name, created.options = backend, options
+        return created
     if getattr(backend, "__name__", None) in BUILT_IN:
         return find_backend(backend.__name__, **options)  # type: ignore[union-attr]
     if options:
@@ -204,3 +200,9 @@ def find_backend(backend: str | Backend | Namespace, **options: Any) -> Backend:
     from array_api_compat import array_namespace
 
     return Backend(array_namespace(backend.asarray(0.0)), name=backend.__name__)
+
+
+def _find_again(name: str, options: dict[str, Any]) -> Backend:
+    head = name.partition(":")[0]
+    is_named = head in BUILT_IN or head in backend_modules()
+    return find_backend(name if is_named else importlib.import_module(name), **options)

@@ -1,6 +1,8 @@
 """The model: layers, a loss and an optimizer, with everything that users call."""
 
-import importlib
+import copy
+import difflib
+import inspect
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,27 +10,41 @@ from typing import Any
 
 import numpy as np
 
-from nnx import arguments, inference, serving, summary
-from nnx.arrays import Array, Shape
-from nnx.backend import BUILT_IN, Backend, backend_modules, find_backend
-from nnx.data import Examples, Schema, read_examples, read_inputs, to_host
+from nnx.arrays import Array, Shape, Spec
+from nnx.backend import Backend, find_backend
+from nnx.checkpoint import saving
+from nnx.checkpoint.description import Custom
+from nnx.checkpoint.state import MAX_VALUES, ModelState, capture, check_state, restore
+from nnx.data.labels import decode, read_classes
+from nnx.data.paths import read_paths, read_weights
+from nnx.data.reader import Data, Examples, Field, Reader
 from nnx.errors import InputError
-from nnx.generation import Generation, generate
-from nnx.history import History
+from nnx.export.onnx import write_onnx
+from nnx.inference.generation import Generation, Generator
+from nnx.inference.jacobian import Jacobian
+from nnx.inference.outputs import Finish, RowFunction, raw_outputs
+from nnx.inference.predictor import Predictor
+from nnx.inference.stream import Sequences, Stream, Streaming
+from nnx.inference.summary import Text, summary
 from nnx.layers.base import Layer, is_within
 from nnx.layers.containers import as_layers
-from nnx.losses import Loss
-from nnx.network import Forward, Network
+from nnx.losses.base import Loss
 from nnx.optim.base import Optimizer
 from nnx.optim.penalties import L2
-from nnx.parallel import ALONE, MpiTeam, find_team
-from nnx.state import ModelState, export_state, restore, row_shape
-from nnx.step import Recipe
-from nnx.stream import Stream
-from nnx.training.fit import fit
+from nnx.runtime.network import Network
+from nnx.runtime.ranks import find_ranks
+from nnx.runtime.structure import Structure
+from nnx.training.callbacks import as_callbacks
+from nnx.training.fit import Fitter
+from nnx.training.history import History
 from nnx.training.learner import Learner
-from nnx.training.prepare import Fit, from_arrays
+from nnx.training.prepare import Fit, for_one_step, from_arrays, prepare
+from nnx.training.recipe import check_logits, last_if_squashing, read_recipe
+from nnx.training.scorer import Scorer
 from nnx.training.trainer import Trainer
+from nnx.validate import check_kind, read_dtype, read_seed, row_shape
+
+PathLike = str | os.PathLike[str]
 
 
 class Model:
@@ -37,8 +53,8 @@ class Model:
     `layers` is a list of layers. `loss` and `optimizer` may be left out for inference. `penalty`
     adds to the training loss. `metrics` are names or functions to track while training; without
     them, `evaluate` and validation report those that suit the loss. `classes` lists the labels,
-    which is only needed if they are neither 0, 1, 2, ... nor all present as strings in the first
-    data. `standardize_targets` trains on targets of mean 0 and variance 1, and still predicts in
+    which is only needed if they are not 0, 1, 2, ... and the first data lacks some of
+    them. `standardize_targets` trains on targets of mean 0 and variance 1, and still predicts in
     their own units.
 
     `backend` is a name or an Array API namespace, and further keywords, such as `threads=` or
@@ -66,45 +82,35 @@ class Model:
         comm: Any = None,
         **options: Any,
     ) -> None:
-        team, group = find_team(comm), None
-        with team.together():
-            layers = as_layers(layers)
-            arguments.check_kind("loss", loss, Loss, "CrossEntropy()")
-            arguments.check_kind("optimizer", optimizer, Optimizer, "Adam()")
-            arguments.check_kind("penalty", penalty, L2, "L2(1e-4)")
-            arguments.check_last_layer(layers, loss)
+        ranks = find_ranks(comm)
+        with ranks.together():
+            _check_spelling(options)
+            layers, recipe = as_layers(layers), read_recipe(loss, optimizer, penalty, metrics)
+            check_logits(loss, last_if_squashing(layers))
             if standardize_targets and loss is not None and "accuracy" in loss.metrics:
                 raise InputError("standardize_targets: is for regression; leave it out for classes")
-            listed = metrics is None or isinstance(metrics, list | tuple)
-            self._metrics = metrics if metrics is None else tuple(metrics if listed else [metrics])
-            tracked = arguments.read_metrics(self.metrics or (), loss)
-            suited = arguments.read_metrics(loss.metrics if loss else (), loss)
-            self.schema = Schema(classes=arguments.read_classes(classes))
-            found = find_backend(backend, **options)
-            seed = team.gather("seeds", arguments.read_seed(seed))[0]
-            if isinstance(team, MpiTeam):
-                found = found.for_rank(team.local_rank, team.local_size)
-                team.gather("devices")
-                with team.stepping():
-                    group = found.process_group(team.comm)
-            dtype, wide = arguments.read_dtype(dtype, found)
-            forward = Forward(layers, dtype, bool(standardize_targets))
-            self.network = Network(forward, found, seed, bool(compile))
-            tested = suited if metrics is None else tracked
-            recipe = Recipe(loss, optimizer, penalty, tracked, tested, wide, group=group)  # type: ignore[arg-type]
-            self.learner = Learner(self.network, recipe, team)
-            self._where = (backend if isinstance(backend, str) else found.name, options)
-            self.history = History()
-            """The scores of the last call of `fit`, even if an error ended it."""
+            schema = {"x": Field(), "y": Field(classes=read_classes(classes))}
+            device = find_backend(backend, **options)
+            seed = ranks.gather("seeds", read_seed(seed))[0]
+            device, group = ranks.join(device)
+            self.network = network = Network(
+                layers, read_dtype(dtype), bool(standardize_targets), device, seed, bool(compile)
+            )
+            self.reader = Reader(network, loss, schema)
+            self.learner = Learner(network, replace(recipe, group=group), ranks)
+            self.fitter = Fitter(self.learner)
+            self._outputs, self._jacobian = RowFunction(network, raw_outputs), Jacobian(network)
+            self._streaming = Streaming(network)
+            self._generator = Generator(self._streaming)
             self.notes: dict[str, float] = {}
-            """Numbers that callbacks keep with the model, and that are saved with it."""
+            """Numbers of your own, which are saved with the model."""
             if input_shape is not None:
                 self.build(input_shape)
-            team.gather("a new model")
+            ranks.gather("a new model")
 
     @property
     def layers(self) -> tuple[Layer, ...]:
-        return self.network.forward.layers
+        return self.network.layers
 
     @property
     def loss(self) -> Loss | None:
@@ -112,7 +118,7 @@ class Model:
 
     @property
     def metrics(self) -> tuple[Any, ...] | None:
-        return self._metrics
+        return self.learner.recipe.given_metrics
 
     @property
     def backend(self) -> Backend:
@@ -120,43 +126,48 @@ class Model:
 
     @property
     def dtype(self) -> str:
-        return self.network.forward.dtype
+        return self.network.dtype
 
     @property
     def input_shape(self) -> Shape | None:
         """The shape of the rows that the weights were made for."""
-        return self.network.input_shape
+        built = self.network.built
+        return None if built is None else built.row_shape
 
     @property
     def classes(self) -> tuple[Any, ...] | None:
         """The label of each class, unless the labels are 0, 1, 2, ..."""
-        return self.schema.classes
+        return self.reader.schema["y"].classes
 
     @property
     def epoch(self) -> int:
-        """How many epochs have been completed, over all calls of `fit`."""
-        return self.learner.position.epoch
+        """How many epochs have been trained and scored, over all calls of `fit`."""
+        return self.network.variables.progress.epoch
+
+    @property
+    def history(self) -> History:
+        """The scores of the last call of `fit`, even if an error ended it."""
+        return self.fitter.history
 
     @property
     def is_main(self) -> bool:
         """False on every rank of `comm` but the first."""
-        return self.learner.team.rank == 0
+        return self.learner.ranks.rank == 0
 
     @property
     def optimizer(self) -> Optimizer | None:
         """May be replaced. One of the same kind goes on with the old one's moments."""
-        found = self.learner.recipe.optimizer
-        return found if found is None or found.lr == self.lr else replace(found, lr=self.lr)
+        return self.learner.optimizer
 
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer) -> None:
-        arguments.check_kind("optimizer", optimizer or "None", Optimizer, "Adam()")
+        check_kind("optimizer", optimizer or "None", Optimizer, "Adam()")
         self.learner.use(optimizer)
 
     @property
     def lr(self) -> float:
         """The learning rate, before any schedule. Setting it compiles and resets nothing."""
-        return self.learner.lr
+        return self.network.variables.progress.lr
 
     @lr.setter
     def lr(self, lr: float) -> None:
@@ -172,20 +183,20 @@ class Model:
 
         A frozen layer acts as in evaluation, so a BatchNorm keeps its statistics.
         """
-        roots = arguments.read_paths("freeze", self.network, paths)
-        self.learner.change(frozen=tuple(sorted({*self.frozen, *roots})))
+        roots = read_paths("freeze", self.network, paths)
+        self.learner.freeze(tuple(sorted({*self.frozen, *roots})))
 
     def unfreeze(self, *paths: str | int) -> None:
         """Train these layers or weights again; with no paths, all of them."""
-        roots = arguments.read_paths("unfreeze", self.network, paths) if paths else self.frozen
+        roots = read_paths("unfreeze", self.network, paths) if paths else self.frozen
         kept = tuple(path for path in self.frozen if not is_within(path, roots))
         if any(is_within(root, kept) for root in roots):
             raise InputError(f"unfreeze: {kept} were frozen whole; unfreeze those, and freeze less")
-        self.learner.change(frozen=kept)
+        self.learner.freeze(kept)
 
     def build(self, input_shape: Shape | int) -> "Model":
         """Make the weights for rows of this shape, unless they exist. Returns the model."""
-        self.network.probe(row_shape(input_shape))
+        self.network.build(self.network.structure(row_shape(input_shape)))
         return self
 
     def fit(
@@ -214,7 +225,7 @@ class Model:
         notebook. `sharded` says whether each rank of `comm` brings rows of its own; by default
         that is so if their rows differ.
         """
-        with self.learner.team.together():
+        with self.learner.ranks.together():
             self._need("fit", "loss", "optimizer")
             options = Fit(
                 epochs,
@@ -225,55 +236,76 @@ class Model:
                 class_weight,
                 sharded,
             )
-            return fit(self, (x, y, sample_weight), validation_data, options, callbacks, progress)
+            checked = as_callbacks(callbacks)
+            data = Data(x, y, sample_weight)
+            job = prepare(self.learner, self.reader, data, validation_data, options)
+            return self.fitter.fit(self, job, options.epochs, checked, progress)
 
     def trainer(
-        self, x: Any, y: Any, *, batch_size: int = 32, sample_weight: Any = None
+        self,
+        x: Any,
+        y: Any,
+        *,
+        batch_size: int = 32,
+        sample_weight: Any = None,
+        divisors: Any = None,
     ) -> Trainer:
-        """For a loop of your own: `trainer.epoch(order=None)` runs an epoch, and returns scores."""
+        """For a loop of your own: `trainer.epoch(order=None)` runs an epoch, and returns scores.
+
+        With `divisors`, one for each row, a batch's weighted loss is divided by their sum.
+        """
         self._need("trainer", "loss", "optimizer")
-        options = Fit(batch_size=batch_size)
-        return from_arrays(self, (x, y, sample_weight), None, options)[0]
+        data, options = Data(x, y, sample_weight), Fit(batch_size=batch_size)
+        job = from_arrays(self.learner, self.reader, data, None, options, divisors)
+        return Trainer(self.learner, job.source)
 
     def train_step(self, x: Any, y: Any, sample_weight: Any = None) -> float:
         """One update on this batch. Returns the loss before the update."""
-        with self.learner.team.together():
-            return self.learner.step(self._read_step((x, y, sample_weight)))
+        return self._train_step(Data(x, y, sample_weight))
+
+    def _train_step(self, data: Data, sequences: Sequences | None = None) -> float:
+        with self.learner.ranks.together():
+            self._need("train_step", "loss", "optimizer")
+            examples = for_one_step(self.learner, self.reader, data)
+            self._weights_change()
+            if sequences is None:
+                return self.learner.train_step(examples)[0]
+            steps = sequences.admit(examples.fields["x"]).shape[1]
+            loss, carry = self.learner.train_step(examples, sequences.carry, sequences.context)
+            sequences.move_on(carry, steps)
+            return loss
 
     def gradients(
         self, x: Any, y: Any, sample_weight: Any = None
     ) -> tuple[float, dict[str, np.ndarray]]:
         """The loss that `train_step` would see, and its gradient by path. Nothing changes."""
-        return self.learner.gradients(self._examples("gradients", x, y, sample_weight))
+        return self.learner.gradients(self._examples("gradients", Data(x, y, sample_weight)))
 
     def evaluate(self, x: Any, y: Any, sample_weight: Any = None) -> dict[str, float]:
         """The loss, without any penalty, and the metrics, in evaluation mode."""
-        examples = self._examples("evaluate", x, y, sample_weight)
-        return inference.evaluate(self.network, self.learner.recipe, examples)
+        return Scorer(self.learner, self._examples("evaluate", Data(x, y, sample_weight))).scores()
 
     def __call__(self, x: Any) -> Array:
         """The raw outputs, such as logits, in evaluation mode."""
-        return inference.answer(self.network, self.schema, x)
+        return self._outputs(*self.reader.inputs(x))
 
     def predict(self, x: Any) -> Array:
         """What the loss implies: labels, 0 or 1, or values, shaped as the training targets were."""
-        loss = self.loss
-        found = self._predicted(x, loss and loss.predict)
-        if self.schema.classes is None or loss is None:
-            return found
-        return np.array(self.classes)[to_host(self.backend, found)]
+        loss, classes = self.loss, self.classes
+        predicted = self._finished(x, loss.predict if loss else None)
+        return decode(self.backend, predicted, classes) if loss and classes else predicted
 
     def predict_proba(self, x: Any) -> Array:
         """The probability of each class or, for BinaryCrossEntropy, that of the second."""
         self._need("predict_proba", "loss")
-        return self._predicted(x, self.loss and self.loss.probabilities)
+        return self._finished(x, self.loss.probabilities if self.loss else None)
 
     def stream(self, context: int | None = None) -> Stream:
         """A callable that takes sequences piece by piece, and carries the layers' state along.
 
         Attention keeps keys and values for `context` steps, by default a `PositionEmbedding`'s.
         """
-        return Stream(self, context)
+        return Stream(self._streaming, self.reader, self._train_step, context)
 
     def generate(
         self,
@@ -292,45 +324,37 @@ class Model:
         the largest. A row that draws `stop` repeats it until all have. The model sees the last
         `context` ids: by default as many as its `PositionEmbedding` allows, or else all.
         """
-        return generate(self, prompt, Generation(length, temperature, top_k, stop, context), seed)
+        settings = Generation(length, temperature, top_k, stop, context)
+        return self._generator.generate(prompt, settings, seed, self.classes is not None)
 
-    def _predicted(self, x: Any, finish: Any) -> Array:
-        found = inference.answer(self.network, self.schema, x, finish)
-        return found[..., 0] if self.schema.flat and found.shape[-1] == 1 < found.ndim else found
+    def _finished(self, x: Any, finish: Finish) -> Array:
+        y = self._outputs(*self.reader.inputs(x), finish)
+        has_unit_axis = y.ndim > 1 and y.shape[-1] == 1
+        return y[..., 0] if has_unit_axis and self.reader.schema["y"].flat else y
 
-    def predictor(self) -> serving.Predictor:
+    def predictor(self) -> Predictor:
         """A frozen, thread-safe, picklable callable that gives raw outputs in microseconds."""
-        return serving.Predictor(self)
+        return Predictor(copy.copy(self.network), self.reader.schema)
 
     def jacobian(self, x: Any) -> Array:
         """The derivative of each raw output by each input: (rows, outputs, inputs).
 
         One row with no batch axis gives (outputs, inputs), as SciPy's `jac=` wants.
         """
-        return serving.jacobian(self, x)
+        rows, single = self.reader.row_or_rows(x)
+        rows, structure = self.reader.inputs(rows)
+        result = self._jacobian.apply(structure.row_shape, lambda way: way(rows, structure))
+        return result[0, ...] if single else result
 
-    def _read(self, x: Any) -> Array:
-        """`x` as an array, after the checks that `predict` makes."""
-        return read_inputs(self.network, self.schema, x)[0]
-
-    def _read_batch(self, data: tuple[Any, Any, Any]) -> Examples:
-        """A checked batch `(x, y, sample_weight)` to train on. The first one fixes the schema."""
-        learner = self.learner
-        examples, self.schema = read_examples(
-            self.network, learner.recipe.loss, self.schema, data, learner.team
-        )
-        return examples
-
-    def _read_step(self, data: tuple[Any, Any, Any]) -> Examples:
-        """The same, for a model that must be ready to take a step."""
-        self._need("train_step", "loss", "optimizer")
-        examples = self._read_batch(data)
-        self.network.check_measured()
-        return examples
-
-    def _examples(self, call: str, *data: Any) -> Examples:
+    def _examples(self, call: str, data: Data) -> Examples:
         self._need(call, "loss")
-        return read_examples(self.network, self.learner.recipe.loss, self.schema, data, ALONE)[0]
+        examples = self.reader.examples(data)
+        self.network.build(examples.structure)
+        return examples
+
+    def _weights_change(self) -> None:
+        if self.fitter.context is None:  # within `fit`, this is part of the run
+            self.learner.forget_report()
 
     def _need(self, call: str, *parts: str) -> None:
         for part in parts:
@@ -339,42 +363,43 @@ class Model:
 
     def get_weights(self) -> dict[str, np.ndarray]:
         """Copies of the parameters and of layer state, by path, such as `"0.weight"`."""
-        weights = self.network.weights().items()
-        return {name.partition("/")[2]: self.backend.to_numpy(x) for name, x in weights}
+        return self.network.get_weights()
 
     def set_weights(self, weights: Mapping[str, Any], *, partial: bool = False) -> None:
         """Take the values of a dict like that of `get_weights`; with `partial`, of some of it."""
-        self.network.assign(arguments.read_weights(self.network, weights, partial))
+        values = read_weights(self.network, weights, partial)
+        self._weights_change()
+        self.network.set_weights(values)
 
     def summary(self) -> str:
         """A table of the layers, with their output shapes and parameter counts."""
-        return summary.summary(self.network, self.frozen)
+        return summary(self.network, self.frozen)
 
     def explain(self, batch_size: int = 32, *, training: bool = True) -> str:
         """The graph, plan and generated code of a training step, or else of a prediction."""
-        trains = training and self.loss is not None and self.optimizer is not None
-        rows = Fit(batch_size=batch_size).batch_size or 32
-        return summary.explain(self.network, self.learner if trains else None, rows)
+        rows, structure = Fit(batch_size=batch_size).batch_size or 32, self.network.need_built()
+        if training and self.loss is not None and self.optimizer is not None:
+            return Text(self.learner.program(rows).explain())
+        x = Spec((rows, *structure.row_shape), structure.input_dtype(self.dtype))
+        return Text(self._outputs.compiled.program({"x": x}, True).explain())
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file from which `nnx.load` can predict and train on. Only rank 0 writes."""
-        from nnx.checkpoint.models import save  # which imports this module
+    def save(self, path: PathLike) -> None:
+        """Write one file from which `nnx.load` can predict and train on. Only rank 0 writes.
 
-        save(self, path)
+        A signal handler or another thread may call this while the model trains.
+        """
+        saving.save(path, self.learner, self.reader, self.notes)
 
     def to(self, backend: Any, **options: Any) -> "Model":
         """A copy of the model, with its training state, on another backend."""
-        comm, compile = getattr(self.learner.team, "given", None), self.network.compile
-        options = {"compile": compile, "comm": comm} | options
-        return restore(type(self), export_state(self), backend=backend, **options)
+        where = {"compile": self.network.compile, "comm": self.learner.ranks.communicator}
+        return from_state(state_of(self), type(self), backend=backend, **where | options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
-        copy = self.to(self.backend, comm=None)
-        copy._where = self._where
-        return copy
+        return self.to(self.backend, comm=None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (type(self), export_state(self), *self._where, self.network.compile)
+        return _unpickle, (state_of(self), type(self), self.backend, self.network.compile)
 
     def __repr__(self) -> str:
         return (
@@ -383,11 +408,73 @@ class Model:
         )
 
 
-def _unpickle(
-    kind: type[Model], state: ModelState, name: str, options: dict[str, Any], compile: bool
+def _check_spelling(options: Mapping[str, Any]) -> None:
+    """Unknown keywords go to the backend, which could not tell a typing mistake."""
+    keywords = inspect.signature(Model).parameters.keys() - {"options"} if options else set()
+    for name in options:
+        close = difflib.get_close_matches(name, keywords, 1, 0.75)
+        if close:
+            raise InputError(f"Model: has no argument {name!r}; did you mean {close[0]!r}?")
+
+
+def state_of(model: Model) -> ModelState:
+    """Copies of everything that is needed to predict, and to go on training exactly."""
+    return capture(model.learner, model.reader, model.notes)
+
+
+def from_state(state: ModelState, kind: type[Model] = Model, **where: Any) -> Model:
+    """The model that `state` describes. `where` is `backend`, `compile`, `comm` and options."""
+    model = _unbuilt(kind, state, where)
+    return _restored(model, state, check_state(model.learner, state))
+
+
+def _unbuilt(kind: type[Model], state: ModelState, where: Mapping[str, Any]) -> Model:
+    fixed = sorted(where.keys() & {*state.settings, "classes"})
+    if fixed:
+        raise InputError(f"{fixed[0]}: is part of the model; make a new Model, and use set_weights")
+    settings: dict[str, Any] = state.settings | {"input_shape": None}
+    return kind(**settings, **where)
+
+
+def _restored(model: Model, state: ModelState, structure: Structure | None) -> Model:
+    restore(model.learner, model.reader, state, structure)
+    model.notes = dict(state.progress["notes"])
+    return model
+
+
+def _unpickle(state: ModelState, kind: type[Model], backend: Backend, compile: bool) -> Model:
+    return from_state(state, kind, backend=backend, compile=compile)
+
+
+def load(
+    path: PathLike,
+    backend: Any = "numpy",
+    *,
+    custom: Custom = (),
+    compile: bool | None = None,
+    comm: Any = None,
+    max_values: int = MAX_VALUES,
+    **options: Any,
 ) -> Model:
-    head = name.partition(":")[0]
-    backend = (
-        name if head in BUILT_IN or head in backend_modules() else importlib.import_module(name)
-    )
-    return restore(kind, state, backend=backend, compile=compile, **options)
+    """The model that `Model.save` wrote, ready to predict or to go on training exactly.
+
+    Nothing that the file names is imported, so custom classes and functions must be in `custom`,
+    a list or a dict by name, or have been through `nnx.register`. `backend`, `comm` and further
+    keywords are those of `Model`; so is `compile`, which defaults to the saved model's. A model
+    that computes more than `max_values` values in one array, from two rows, is refused.
+    """
+    with saving.opened(path, custom) as saved:
+        compile = saved.compile if compile is None else compile
+        where = {"backend": backend, "compile": compile, "comm": comm} | options
+        model = _unbuilt(Model, saved.outline, where)
+        structure = check_state(model.learner, saved.outline, max_values)
+        return _restored(model, saved.read(), structure)
+
+
+def export_onnx(model: Model, path: PathLike, *, input_shape: Shape | int | None = None) -> None:
+    """Write `model(x)`, the raw outputs in evaluation mode, as an ONNX file. Needs `onnx`.
+
+    The file's `"input"` has any number of rows of `input_shape`, by default the model's own. It is
+    int64 for ids, and otherwise has the model's dtype. Custom layers need nothing extra.
+    """
+    write_onnx(model.network, path, None if input_shape is None else row_shape(input_shape))

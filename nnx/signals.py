@@ -1,8 +1,10 @@
-"""Holding back signal handlers while a step is half done."""
+"""Signal handlers, which Python may run between any two lines of training."""
 
 import contextlib
 import signal
+import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,3 +35,11 @@ def signals_held() -> Iterator[None]:
             signal.signal(number, handler)
         for number, frame in arrived:
             handlers[number](number, frame)
+
+
+def in_signal_handler() -> bool:
+    """Whether the caller was called, directly or not, by one of the signal handlers."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    functions = [getattr(handler, "func", handler) for handler in handlers]  # or a partial's
+    codes = {getattr(function, "__code__", None) for function in functions}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_stack(sys._getframe()))

@@ -1,10 +1,13 @@
 """Checks of the settings of layers, losses and the like, which are stored as plain values."""
 
 import math
+import os
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 
+from nnx.arrays import Shape
 from nnx.errors import InputError
 
 
@@ -17,7 +20,7 @@ def check_count(owner: object, *names: str, least: int = 1) -> None:
     """Each named field must be a whole number."""
     for name in names:
         value = getattr(owner, name)
-        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        if not _is_whole(value) or value < least:
             raise refuse(owner, name, f"a whole number of at least {least}")
         object.__setattr__(owner, name, int(value))
 
@@ -47,6 +50,44 @@ def check_choice(owner: object, name: str, *choices: str) -> None:
         raise refuse(owner, name, f"one of {list(choices)}")
 
 
-def is_built_in(part: object) -> bool:
-    """Whether a layer or loss is one of nnx's own, so that its behaviour is known."""
-    return type(part).__module__.startswith("nnx.")
+def check_kind(name: str, value: Any, kind: type, example: str) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise InputError(f"{name}: expected an object such as nnx.{example}, got {value!r}")
+
+
+def read_dtype(given: Any) -> str:
+    """The name of a model's dtype."""
+    try:
+        name = None if given is None else np.dtype(given).name
+    except TypeError:
+        name = None
+    if name != "float32" and name != "float64":
+        raise InputError(
+            f"dtype: expected 'float32' or 'float64', got {given!r}; "
+            "narrower types cannot hold an optimizer's small numbers"
+        )
+    return name
+
+
+def row_shape(given: Any) -> Shape:
+    """`input_shape` as a tuple. A number stands for that many features."""
+    shape = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if not all(_is_whole(length) and length > 0 for length in shape):
+        raise InputError(
+            f"input_shape: expected the shape of one row, such as (28, 28, 1), got {given!r}; "
+            "leave out the axis of rows"
+        )
+    return tuple(map(int, shape))
+
+
+def read_seed(seed: Any) -> int:
+    """`seed`, or a fresh one for None."""
+    if seed is None:
+        return int.from_bytes(os.urandom(6))  # few enough bits for any JSON reader
+    if not _is_whole(seed) or seed < 0:
+        raise InputError(f"seed: expected a whole number of 0 or more, got {seed!r}")
+    return int(seed)
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)

@@ -1,6 +1,7 @@
-"""Imports run one way, and `import nnx` loads no more than it needs."""
+"""Imports run one way, with no module exempt, and `import nnx` loads no more than it needs."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -8,53 +9,81 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-BASE = ("nnx.arrays", "nnx.errors")
-MATHS = (*BASE, "nnx.validate", "nnx.kernels")
 
-# The parts of nnx that each part may import. Whatever is not listed sits on top of them all.
-MAY_IMPORT = {
-    "nnx/arrays.py": (),
-    "nnx/errors.py": (),
-    "nnx/validate.py": BASE,
-    "nnx/backend.py": BASE,
-    "nnx/kernels": MATHS,
-    "nnx/compiler": (*BASE, "nnx.backend", "nnx.compiler", "nnx.kernels.primitives"),
-    "nnx/layers": (*MATHS, "nnx.layers"),
-    "nnx/optim": (*MATHS, "nnx.optim"),
-    "nnx/losses.py": MATHS,
-    "nnx/network.py": (*MATHS, "nnx.layers", "nnx.backend", "nnx.compiler", "nnx.runtime"),
-    "nnx/step.py": (*MATHS, "nnx.layers", "nnx.optim", "nnx.losses", "nnx.metrics", "nnx.network"),
-    "backends/nnx_numpy": (*BASE, "nnx.backend", "nnx.compiler", "nnx.signals", "nnx_numpy"),
-    "backends/nnx_cupy": (*BASE, "nnx.backend", "nnx.compiler", "nnx.kernels", "nnx_cupy"),
-}
+# A module may import those of its own level and of lower ones.
+LEVELS = [
+    ("nnx.arrays", "nnx.errors", "nnx.signals", "nnx.version"),
+    ("nnx.backend", "nnx.validate"),
+    ("nnx.kernels", "nnx.compiler"),
+    ("nnx_numpy", "nnx_cupy"),
+    ("nnx.layers", "nnx.losses", "nnx.optim"),
+    ("nnx.runtime",),
+    ("nnx.data",),
+    ("nnx.training", "nnx.inference"),
+    ("nnx.checkpoint", "nnx.export"),
+    ("nnx.model",),
+    ("nnx.check",),
+    ("nnx",),
+    ("nnx.sklearn", "nnx.__main__"),
+]
 
 
-def imports_of(part):
-    """The full name of everything that a file or a folder imports, inside functions too."""
-    files = [ROOT / part] if part.endswith(".py") else list((ROOT / part).rglob("*.py"))
-    assert (ROOT / part).exists()
-    for file in files:
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                assert not node.level, f"{file} has a relative import"
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+def module_name(file):
+    parts = file.relative_to(ROOT).with_suffix("").parts
+    return ".".join(part for part in parts if part not in ("backends", "__init__"))
+
+
+FILES = {module_name(x): x for part in ("nnx", "backends") for x in (ROOT / part).rglob("*.py")}
+TREES = {name: ast.parse(file.read_text(encoding="utf-8")) for name, file in FILES.items()}
+
+
+def imported_names(module):
+    """The full name of all that a module imports, inside functions and for type checks too."""
+    for node in ast.walk(TREES[module]):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def own_imports(module):
+    names = (name for name in imported_names(module) if name.startswith("nnx"))
+    return {name if name in FILES else name.rpartition(".")[0] for name in names}
 
 
 def within(name, packages):
     return any(f"{name}.".startswith(f"{package}.") for package in packages)
 
 
-@pytest.mark.parametrize("part", MAY_IMPORT)
-def test_a_part_imports_only_what_lies_below_it(part):
-    own = {name for name in imports_of(part) if name.startswith("nnx")}
-    assert {name for name in own if not within(name, MAY_IMPORT[part])} == set()
+def level(module):
+    part = ".".join(module.split(".")[: 1 if module.startswith("nnx_") else 2])
+    (number,) = (number for number, parts in enumerate(LEVELS) if part in parts)
+    return number
+
+
+@pytest.mark.parametrize("module", FILES)
+def test_a_module_imports_nothing_from_a_higher_level(module):
+    assert {name for name in own_imports(module) if level(name) > level(module)} == set()
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graphlib.TopologicalSorter({module: own_imports(module) for module in FILES}).prepare()
+
+
+def test_no_module_imports_a_private_name_of_another():
+    names = {name for module in FILES for name in imported_names(module) if name.startswith("nnx")}
+    assert {name for name in names if "._" in name} == set()
+
+
+def test_few_modules_lie_loose():
+    assert len([x for x in (ROOT / "nnx").glob("*.py") if not x.name.startswith("__")]) <= 7
 
 
 def test_only_backends_import_device_libraries():
     devices = ("llvmlite", "cupy", "torch", "jax", "nnx_numpy", "nnx_cupy")
-    assert {name for name in imports_of("nnx") if within(name, devices)} == set()
+    core = (module for module in FILES if within(module, ["nnx"]))
+    assert {name for x in core for name in imported_names(x) if within(name, devices)} == set()
 
 
 def test_importing_nnx_loads_only_numpy():

@@ -10,8 +10,8 @@ import pytest
 from sklearn import metrics
 
 import nnx
-from nnx.network import MOST_CACHED
-from nnx.state import export_state, restore
+from nnx.model import from_state, state_of
+from nnx.runtime.compiled import MOST_CACHED
 from tests.contract.harness import assert_is_gradient
 from tests.training.support import (
     assert_same_weights,
@@ -54,7 +54,7 @@ def test_few_programs_serve_every_batch_size_and_few_are_kept(monkeypatch):
     assert len(made) <= 24
     for length in range(1, 2 * MOST_CACHED):
         model(np.ones((1, length, 5)))
-    assert len(model.network._runs) == MOST_CACHED
+    assert len(model._outputs.compiled._runs) == MOST_CACHED
 
 
 def test_one_program_serves_any_data_length_and_rate(monkeypatch):
@@ -63,7 +63,7 @@ def test_one_program_serves_any_data_length_and_rate(monkeypatch):
     for rows in (33, 50, 63):
         model.lr /= 2
         model.fit(X[:rows], Y[:rows], epochs=2)
-    assert len(made) == 1
+    assert len(made) == 2  # the step, and the check that the weights are finite
 
 
 @eager_and_compiled
@@ -226,16 +226,16 @@ def test_a_model_with_no_weights_yet_can_be_copied():
         ("arrays", "params/9.weight", np.zeros(1, np.float32)),
         ("arrays", "optimizer/mean/0.bias", np.zeros(8, np.float32)),
         ("progress", "step", -1),
-        ("progress", "position", [1]),
+        ("progress", "source", [1]),
     ],
 )
 def test_a_state_that_does_not_fit_is_refused(part, name, value):
     model = classifier()
     model.fit(X, Y)
-    state = export_state(model)
+    state = state_of(model)
     getattr(state, part)[name] = value
     with pytest.raises(nnx.InputError, match=name.split("/")[-1]):
-        restore(nnx.Model, state)
+        from_state(state)
 
 
 def test_summary_counts_each_parameter_once():

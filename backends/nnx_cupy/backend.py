@@ -8,7 +8,6 @@ from typing import Any
 import cupy
 import numpy as np
 
-import nnx_cupy
 from nnx.arrays import DTYPES, Array, Arrays, Spec, Step
 from nnx.backend import Backend, Program, Run
 from nnx.compiler.graph import Graph
@@ -27,7 +26,6 @@ REAL_DTYPES = frozenset(map(np.dtype, DTYPES))
 
 
 class CupyBackend(Backend):
-    in_place = True
     chunk_values = 1 << 24
     library_work = LIBRARY_WORK
     fuses_rows = True
@@ -37,10 +35,6 @@ class CupyBackend(Backend):
         name = "cupy" if number is None else f"cupy:{number}"
         super().__init__(namespace, cupy.cuda.Device(number), name)
         self.precision = precision
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        number = self.name.partition(":")[2]
-        return nnx_cupy.create, (number or None, self.precision)
 
     @property
     def gpu(self) -> Gpu:
@@ -166,7 +160,7 @@ class CupyBackend(Backend):
     def compile(self, step: Step, state: Mapping[str, Spec], inputs: Mapping[str, Spec]) -> Program:
         def program(graph: Graph) -> Program:
             code = generate(graph, self.library_work, self.fuses_rows)
-            return CudaProgram(self, code, dict(state), dict(inputs))
+            return CudaProgram(self, self.gpu, self.precision, code, dict(state), dict(inputs))
 
         return compile_guarded(self, trace(step, state, inputs), program)
 

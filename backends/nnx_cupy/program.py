@@ -3,32 +3,33 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import cupy
 import numpy as np
 
 from nnx.arrays import ANY_ROWS, Array, Arrays, Spec
+from nnx.backend import Backend
 from nnx.compiler.plan import AllReduce, Buffer, Loop, Ref
 from nnx.compiler.program import check_argument
 from nnx.compiler.scratch import Block, Scratch
 from nnx_cupy.code import Code
 from nnx_cupy.codegen import OPTIONS
+from nnx_cupy.gpu import Gpu
 from nnx_cupy.launches import Product
 from nnx_cupy.limits import THREADS
 from nnx_cupy.memory import with_room
 from nnx_cupy.replay import Replay, Work
-
-if TYPE_CHECKING:
-    from nnx_cupy.backend import CupyBackend
 
 REMEMBERED_REPLAYS = 4
 
 
 @dataclass(frozen=True)
 class CudaProgram:
-    backend: "CupyBackend"
+    backend: Backend
+    gpu: Gpu
+    precision: str
     code: Code
     state: Mapping[str, Spec]
     inputs: Mapping[str, Spec]
@@ -52,7 +53,7 @@ class CudaRun:
         self._program, self._state, self._fixed = program, state, fixed
         self._backend, self._code = backend, code = program.backend, program.code
         self._names = [name for name in program.inputs if name not in fixed]
-        self._scratch = Scratch(backend.gpu.scratch, code.layout.nbytes)
+        self._scratch = Scratch(program.gpu.scratch, code.layout.nbytes)
         # Graphs point into a block of scratch memory, so they go when it does.
         self._replays: WeakKeyDictionary[Block, dict[tuple[int, ...], Replay]] = WeakKeyDictionary()
 
@@ -68,7 +69,7 @@ class CudaRun:
             passing = [x for name, x in inputs if name not in fixed and x.shape[:1] != (ANY_ROWS,)]
             self._own |= {buffer: _allocate(buffer) for buffer in (*passing, *code.plan.outputs)}
         self._rehearsed = not self._captures
-        backend.gpu.wait_before_freeing(self)
+        program.gpu.wait_before_freeing(self)
 
     def __call__(self, *inputs: Array, repeat: int = 1) -> tuple[Array, ...]:
         plan = self._code.plan
@@ -115,7 +116,7 @@ class CudaRun:
             }
             work = list(self._work(self._code.actions, self._own | scratch | arrays, ()))
             self._rehearse(work)
-            replay = Replay(work, self._backend.gpu.capture if self._captures else None)
+            replay = Replay(work, self._program.gpu.capture if self._captures else None)
         replays[key] = replay
         if len(replays) > REMEMBERED_REPLAYS:
             del replays[next(iter(replays))]
@@ -152,8 +153,8 @@ class CudaRun:
 
     def _launcher(self, action: Any, addresses: tuple[int, ...]) -> Callable[[], None]:
         if isinstance(action, Product):
-            gemm = self._backend.gpu.cublas.gemm
-            precision = self._backend.precision
+            gemm = self._program.gpu.cublas.gemm
+            precision = self._program.precision
             return lambda: with_room(
                 gemm, action.gemm, addresses, precision, cupy.cuda.get_current_stream().ptr
             )

@@ -2,10 +2,10 @@
 
 import contextlib
 import itertools
-import signal
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
+
+from nnx.signals import signals_held
 
 Enqueue: TypeAlias = Callable[[], None]
 """Puts work on the current stream."""
@@ -37,7 +37,7 @@ class Replay:
     def __call__(self) -> None:
         if self._warm and self._capture:
             self._queue, self._capture = list(self._as_graphs(self._capture)), None
-        with _uninterrupted() if len(self._queue) > 1 else contextlib.nullcontext():
+        with signals_held() if len(self._queue) > 1 else contextlib.nullcontext():
             for enqueue in self._queue:
                 enqueue()
         self._warm = True
@@ -52,20 +52,3 @@ class Replay:
                 yield from launches
             else:
                 yield graph
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back, since half a step would leave some weights updated and others not."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    held = []
-    signal.signal(signal.SIGINT, lambda *args: held.append(args))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held[0])

@@ -10,7 +10,6 @@ from nnx.check.sample import Call, key_for, rms, sample_of
 from nnx.layers.activations import Softmax
 from nnx.layers.base import Backward
 from nnx.model import Model
-from nnx.step import Batch, judge
 
 FLAT = 0.005
 """An activation whose slope is below this passes next to no gradient."""
@@ -27,7 +26,7 @@ def modes(model: Model, x: Any, y: Any = None) -> Finding:
     """
     sample = sample_of(model, x, y, 256)
     calls = sample.run(sample.copy(dtype="float64"))[0]
-    trained = sample.model.learner.count("step") > 0
+    trained = sample.model.network.variables.loop("step") > 0
     faults: dict[str, str] = {}
     differing = []
     for call in calls:
@@ -73,7 +72,7 @@ def _gap_fault(call: Call, evaluated: np.ndarray, trained: bool) -> str | None:
                 f"the output differs by {gap:.0%} between the modes, so the running statistics do "
                 "not fit these rows; train for longer, raise the momentum, or look for a shift in x"
             )
-    elif not type(call.layer).__module__.startswith("nnx."):
+    elif not call.again()[2].declared.augmented:
         # Masking without rescaling shrinks the mean output and the mean size by the same factor.
         outputs = [call.again(key=key_for(step))[0] for step in range(30)]
         gains = np.array([np.sum(y * evaluated) for y in outputs]) / np.sum(evaluated**2)
@@ -121,19 +120,10 @@ def units(model: Model, x: Any, y: Any = None) -> Finding:
 
     calls, _, backward = sample.run(copy, watch)
     if sample.y is not None and copy.loss is not None and not broken:
-        network, batch = copy.network, Batch(sample.x, sample.y)
-        options = {"training": True, "key": key_for(0), "frozen": copy.frozen}
-        judged = judge(
-            copy.backend.xp,
-            network.forward,
-            copy.learner.recipe,
-            network.variables,
-            batch,
-            **options,
-        )
-        if not (np.isfinite(judged.total) and np.isfinite(judged.gradient).all()):
+        batch = sample.loss(copy, training=True, key=key_for(0), frozen=copy.frozen)
+        if not (np.isfinite(batch.total) and np.isfinite(batch.gradient).all()):
             broken.append(("", "NaN or infinity first appears in the loss; scale the targets"))
-        backward(judged.gradient)
+        backward(batch.gradient)
     if broken:
         return verdict("units", broken[:1], "")
     shares = [(call, *_flat_shares(call)) for call in calls if _is_activation(call)]

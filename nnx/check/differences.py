@@ -9,7 +9,6 @@ from nnx.arrays import Array
 from nnx.check.findings import Finding, check, verdict
 from nnx.check.sample import Call, rms, sample_of
 from nnx.model import Model
-from nnx.network import section
 
 STEPS = (1e-6, 1e-7, 1e-5, 1e-8)
 """A step may cross a kink, such as ReLU's, or drown in rounding. Then the next one is tried."""
@@ -37,7 +36,7 @@ def gradients(model: Model, x: Any, y: Any = None, *, tolerance: float = 1e-5) -
     sample = sample_of(model, x, y, 4)
     copy, rng = sample.copy(dtype="float64"), np.random.default_rng(0)
     # Weights of exactly 0 or 1 hide mistakes, and inputs of exactly 0 sit on kinks.
-    params = section(copy.network.variables, "params")
+    params = copy.network.variables.arrays().params
     copy.set_weights({k: _jittered(v, rng) for k, v in params.items()}, partial=True)
     copy.unfreeze()
     calls, output, _ = sample.run(copy)
@@ -75,15 +74,29 @@ def _jittered(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return values + 0.05 * (rms(values) or 1) * rng.normal(size=values.shape)
 
 
+def _ids(call: Call) -> np.ndarray:
+    """The places in a row of the input that may hold ids, and so must not be moved."""
+    if call.x.dtype.kind != "f":
+        return np.ones(call.x.shape[1:], bool)
+    looks_up = bool(call.again()[2].declared.lookups)
+    return looks_up & np.all(call.x == np.round(call.x), axis=0)
+
+
 def _layer_errors(call: Call, rng: np.random.Generator, tolerance: float) -> dict[str, float]:
     """The relative error of each gradient that is wrong."""
-    x, params = call.x if call.takes_ids else _jittered(call.x, rng), _Reads(call.before.params)
+    free, params = ~_ids(call), _Reads(call.before.params)
+    x = np.where(free, _jittered(call.x, rng), call.x) if free.any() else call.x
     y, backward, shared = call.again(x, params=params)
     dy = rng.normal(size=y.shape)
     dx = backward(dy.copy())
     errors = {}
     if x is not call.x:
-        errors["the input"] = _error(lambda v: call.again(v)[0], x, dy, dx, rng, tolerance)
+
+        def from_input(value: np.ndarray) -> Array:
+            return call.again(np.where(free, value, x))[0]
+
+        dx = None if dx is None else np.where(free, dx, 0.0)
+        errors["the input"] = _error(from_input, x, dy, dx, rng, tolerance)
     for path in params.paths:
 
         def output(value: np.ndarray, path: str = path) -> Array:

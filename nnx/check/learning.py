@@ -9,10 +9,9 @@ import numpy as np
 from nnx.check.findings import Finding, check
 from nnx.check.sample import Sample, sample_of
 from nnx.errors import DivergenceError
+from nnx.losses.metrics import weighted
 from nnx.model import Model
-from nnx.network import section
 from nnx.optim.optimizers import Adam
-from nnx.step import Batch, judge
 
 RATES = (3e-3, 3e-2, 3e-4)
 NOT_FINITE = "the loss is NaN or infinite before any update; check.units tells where that starts"
@@ -75,7 +74,7 @@ def overfit(model: Model, x: Any, y: Any, *, rows: int = 8, steps: int = 500) ->
     lowest that any outputs could have. A model with very few weights is given fewer rows.
     """
     sample = sample_of(model, x, y, rows, "loss")
-    params = section(sample.model.network.variables, "params")
+    params = sample.model.network.variables.arrays().params
     weights = sum(math.prod(param.shape) for param in params.values())
     rows = max(weights // sample.y[0].size, 2)
     # Without an optimizer of its own, the copy has no moments for Adam to inherit.
@@ -117,21 +116,14 @@ def _best_loss(sample: Sample, tied: bool) -> float:
     """The lowest loss of freely chosen outputs, or with `tied` of one output for all the rows."""
     model, loss = sample.model, sample.model.loss
     assert loss is not None
-    xp, forward = model.backend.xp, model.network.forward
-    judged = judge(
-        xp, forward, model.learner.recipe, model.network.variables, Batch(sample.x, sample.y)
-    )
-    scored, target = judged.scored, judged.scored.target
-    if forward.scales_targets:
-        mean, scale = forward.target_scaling(judged.shared, scored.output)
-        target = (target - mean) / scale
-    output = np.zeros(scored.output.shape, model.dtype)
+    xp, batch = model.backend.xp, sample.loss(model)
+    weights, output = batch.scored.weights, np.zeros(batch.gradient.shape, model.dtype)
     stride, heading, lowest = np.ones_like(output), np.zeros_like(output), math.inf
     # Rprop lengthens a stride while its gradient keeps its sign, so it suits targets of any size.
     for _ in range(150):
-        values, gradient = loss.forward(xp, output, target)
-        lowest = min(lowest, float(np.sum(scored.weighted(values)) / judged.weight))
-        gradient = scored.weighted(gradient)
+        values, gradient = loss.forward(xp, output, batch.target)
+        lowest = min(lowest, float(np.sum(weighted(xp, values, weights)) / batch.divisor))
+        gradient = weighted(xp, gradient, weights)
         sign = np.sign(gradient.sum(axis=0, keepdims=True) if tied else gradient)
         stride = stride * np.where(sign * heading < 0, 0.5, 1.2).astype(model.dtype)
         output, heading = output - sign * stride, sign

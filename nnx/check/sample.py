@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from nnx.arrays import Array, Arrays
-from nnx.data import Examples, read_inputs, take_rows
+from nnx.data.convert import take_rows, to_host
+from nnx.data.reader import Data, Examples
 from nnx.errors import InputError
 from nnx.layers.base import Backward, Layer, Pass, Scope, is_within
 from nnx.layers.declarations import Declarations, Provenance
-from nnx.model import Model
-from nnx.parallel import ALONE
-from nnx.state import export_state, restore
+from nnx.model import Model, from_state, state_of
+from nnx.runtime.ranks import ALONE
 from nnx.training.scaling import chunks, measure
+from nnx.training.step import BatchLoss, batch_loss
 
 MOST_VALUES = 1 << 18
 """Fewer rows are taken when a layer would give more values than this."""
@@ -94,33 +95,43 @@ class Sample:
 
     def copy(self, **settings: Any) -> Model:
         """The model, run eagerly in NumPy, unless `settings` change that or other keywords."""
-        state = export_state(self.model)
+        state = state_of(self.model)
         where = {
-            name: settings.pop(name, x) for name, x in (("backend", "numpy"), ("compile", False))
+            "backend": settings.pop("backend", "numpy"),
+            "compile": settings.pop("compile", False),
         }
-        settings = state.settings | {"classes": None, "metrics": None} | settings
+        settings = state.settings | {"metrics": None} | settings
+        keeps_moments = type(settings["optimizer"]) is type(self.model.optimizer)
         arrays = {
-            name: x.astype(settings["dtype"]) if x.dtype.kind == "f" else x
+            name: x.astype(settings["dtype"]) if x.dtype == self.model.dtype else x
             for name, x in state.arrays.items()
-            if type(settings["optimizer"]) is type(self.model.optimizer)
-            or not name.startswith("optimizer/")
+            if keeps_moments or not name.startswith("optimizer/")
         }
-        return restore(Model, state._replace(settings=settings, arrays=arrays), **where)
+        state.progress["fields"]["y"]["classes"] = None  # `y` holds their numbers
+        return from_state(state._replace(settings=settings, arrays=arrays), **where)
 
     def run(self, model: Model, watch: Watch | None = None) -> tuple[list[Call], Array, Backward]:
         """A training pass of an eager copy: its calls, its output and its backward pass."""
         calls: list[Call] = []
-        network, observe = model.network, recorder(calls, watch)
-        y, backward, _ = network.forward.unscaled(
+        network, weights = model.network, model.network.variables.arrays()
+        y, _, backward, _ = network.need_built().forward(
             model.backend.xp,
-            network.variables,
+            weights.params,
+            weights.state,
             self.x.copy(),
             training=True,
             key=key_for(0),
             frozen=model.frozen,
-            observe=observe,
+            observe=recorder(calls, watch),
         )
         return calls, y, backward
+
+    def loss(self, model: Model, **options: Any) -> BatchLoss:
+        """The rows' loss in an eager copy. `options` are fields of `Pass`."""
+        assert model.loss is not None
+        network, batch = model.network, {"x": self.x, "y": self.y}
+        forward, variables = network.need_built().forward, network.variables.arrays()
+        return batch_loss(model.backend.xp, forward, model.loss, variables, batch, **options)
 
 
 def sample_of(model: Model, x: Any, y: Any, rows: int, *needs: str) -> Sample:
@@ -132,20 +143,23 @@ def sample_of(model: Model, x: Any, y: Any, rows: int, *needs: str) -> Sample:
     network, backend = copy.network, copy.backend
     labelled = y is not None and copy.loss is not None
     if labelled:
-        examples = copy._read_batch((x, y, None))
+        examples = copy.reader.examples(Data(x, y))
+        copy.reader.accept(examples)
     else:
-        x, probe = read_inputs(network, copy.schema, x)
-        examples = Examples(x, np.zeros(x.shape[0]), None, probe)
-    x, y, _, probe = examples
+        x, structure = copy.reader.inputs(x)
+        examples = Examples({"x": x, "y": np.zeros(x.shape[0])}, structure, copy.reader.schema)
+    x, y = examples.fields["x"], examples.fields["y"]
     order = np.random.default_rng(0).permutation(len(y))
-    measure(network, lambda: chunks(network, examples, np.sort(order[:10_000])), ALONE)
-    if copy.loss and y.size == len(y) and copy.loss.class_count((len(y), *probe.output_shape)):
+    some = np.sort(order[:10_000])
+    measure(
+        network, copy.loss if labelled else None, lambda: chunks(network, examples, some), ALONE
+    )
+    if copy.loss and y.size == len(y) and copy.loss.class_count(examples.output_shape):
         firsts = np.unique(y.reshape(-1)[order], return_index=True)[1]
         order = np.concatenate([order[firsts], np.delete(order, firsts)])
-    rows = min(rows, max(MOST_VALUES // probe.widest, 8))
+    rows = min(rows, max(MOST_VALUES // examples.structure.widest, 8))
     order = order[: 8 * rows]
-    x = take_rows(backend, x, order)
-    x = x if isinstance(x, np.ndarray) else backend.to_numpy(x)
+    x = to_host(backend, take_rows(backend, x, order))
     chosen = np.sort(np.unique(x, axis=0, return_index=True)[1])[:rows]
     chosen = np.resize(chosen, max(len(chosen), 2))  # a batch's statistics need two rows
     return Sample(copy, x[chosen], y[order[chosen]] if labelled else None)

@@ -7,10 +7,11 @@ import numpy as np
 from nnx.arrays import Array
 from nnx.check.findings import Finding, check, failure, verdict
 from nnx.check.sample import key_for, sample_of
-from nnx.data import as_array
+from nnx.data.convert import as_array
 from nnx.errors import InputError
 from nnx.layers.base import Backward, Layer, Scope, Variable
 from nnx.model import Model
+from nnx.runtime.forward import Forward
 
 ROWS = 11
 """Unlike most widths, so that axes which are mixed up cannot match by chance."""
@@ -26,7 +27,8 @@ def shapes(model: Model, x: Any, y: Any = None) -> Finding:
     network, backend = model.network, model.backend
     zeros = np.zeros((ROWS, *as_array("x", x, backend).shape[1:]))
     built, rng = model.input_shape is not None, np.random.default_rng(0)
-    weights = {k: backend.to_numpy(v) for k, v in network.weights().items()} if built else {}
+    arrays = network.variables.arrays()
+    params, state = ({k: backend.to_numpy(v) for k, v in x.items()} for x in arrays[:2])
     table: list[tuple[str, str]] = []
 
     def create(path: str, variable: Variable) -> Array:
@@ -58,9 +60,10 @@ def shapes(model: Model, x: Any, y: Any = None) -> Finding:
         return "\n".join(f"{name:<{width}}  {change}" for name, change in table)
 
     try:
-        output, backward, _ = network.forward.unscaled(
+        output, _, backward, _ = Forward(model.layers, model.dtype, network.wide)(
             np,
-            weights,
+            params,
+            state,
             zeros,
             training=True,
             key=key_for(0),

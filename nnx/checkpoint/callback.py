@@ -1,23 +1,21 @@
 """Saving a model while it trains."""
 
+import difflib
 import os
 import re
+from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
-from nnx.callbacks import Best, Callback, Scores
-from nnx.checkpoint.description import describe
 from nnx.checkpoint.file import PathLike
-from nnx.model import Model
-from nnx.state import export_settings
+from nnx.checkpoint.saving import check_saveable
+from nnx.errors import InputError
+from nnx.runtime.progress import Scores
+from nnx.training.callbacks import Callback, Model, context_of
+from nnx.training.monitors import MODES, Monitor
 from nnx.validate import check_count, refuse
 
 FIELD = re.compile(r"\{(\w+)(?::([^{}]*))?\}")
-
-
-def _filled(field: re.Match[str], values: Scores) -> str:
-    """Other braces stay as they are, since they may be part of a folder's name."""
-    return format(values[field[1]], field[2] or "") if field[1] in values else field[0]
 
 
 @dataclass
@@ -25,8 +23,8 @@ class Checkpoint(Callback):
     """Saves the model after each `every` epochs.
 
     The path may hold the epoch's number and its scores, as in `"{epoch:03d}-{val_loss:.2f}"`.
-    With `monitor`, such as `"val_loss"`, it saves only when that score is the best so far. The
-    best score is kept in the model, so a resumed run does not replace a better file.
+    With `monitor`, such as `"val_loss"`, it saves only when that score is the best so far on these
+    rows. The best score is kept in the model, so a resumed run does not replace a better file.
     """
 
     path: PathLike
@@ -35,31 +33,77 @@ class Checkpoint(Callback):
     monitor: str | None = None
     mode: str | None = None
 
-    runs_last = True
+    fit_stage = 2
 
     def __post_init__(self) -> None:
         if not isinstance(self.path, str | os.PathLike):
             raise refuse(self, "path", "the name of a file")
         check_count(self, "every")
         if self.monitor is not None:
-            self.mode = Best(self.monitor, self.mode).mode
+            self.mode = Monitor.of(self.monitor, self.mode).mode
+
+    @property
+    def _pattern(self) -> Path:
+        return Path(self.path).expanduser()
+
+    def state_name(self) -> str:
+        return f"Checkpoint {self._pattern.name} {self.monitor}"
+
+    def rank_in_stage(self) -> tuple[int, str]:
+        # A run is resumed from the file that each epoch replaces, so the others are written first.
+        is_latest = self.monitor is None and not FIELD.search(str(self.path))
+        return int(is_latest), self.state_name()
 
     def on_start(self, model: Model) -> None:
-        describe(export_settings(model))  # a model that cannot be saved fails before it trains
-        folder = next(x for x in Path(self.path).expanduser().absolute().parents if x.exists())
+        names = context_of(model).score_names
+        if names is not None:
+            self._check_fields(names)
+        if self.monitor is not None:
+            Monitor.of(self.monitor, self.mode).check(names)
+        check_saveable(model.learner, model.reader, model.notes)
+        folder = next(x for x in self._pattern.absolute().parents if x.exists())
         if model.is_main and not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise refuse(self, "path", f"in a folder that can be written to, unlike {folder}")
 
-    def on_epoch(self, model: Model, scores: Scores) -> None:
-        if model.epoch % self.every:
+    def before_stage(self, model: Model, scores: Scores) -> None:
+        # Every file of this epoch must know the new best score, whichever is written first.
+        if self.monitor is None or model.epoch % self.every:
             return
-        pattern = Path(self.path).expanduser()
-        fields = scores | {"epoch": model.epoch}
-        path = Path(FIELD.sub(lambda x: _filled(x, fields), str(pattern)))
-        if self.monitor is not None:
-            note = f"checkpoint {pattern.name} {self.monitor}"
-            to_beat = model.notes.get(note) if path != pattern or path.exists() else None
-            if not Best(self.monitor, self.mode, value=to_beat).update(scores):
-                return
-            model.notes[note] = scores[self.monitor]
-        model.save(path)
+        monitor = Monitor.of(self.monitor, self.mode)
+        state = monitor.resume(self, model)
+        path = self._filled(model, scores)
+        is_gone = path == self._pattern and not path.exists()
+        if monitor.beats(scores, None if is_gone else state.get("best")):
+            self.store_state(model, state | {"best": scores[self.monitor], "epoch": model.epoch})
+
+    def on_epoch(self, model: Model, scores: Scores) -> None:
+        self.before_stage(model, scores)  # for a caller other than `fit`
+        is_best = self.monitor is None or self.load_state(model).get("epoch") == model.epoch
+        if is_best and not model.epoch % self.every:
+            model.save(self._filled(model, scores))
+
+    def _filled(self, model: Model, scores: Scores) -> Path:
+        self._check_fields(scores)
+        values = scores | {"epoch": model.epoch}
+
+        def fill(field: re.Match[str]) -> str:
+            return format(values[field[1]], field[2] or "") if field[1] in values else field[0]
+
+        return Path(FIELD.sub(fill, str(self._pattern)))
+
+    def _check_fields(self, names: Collection[str]) -> None:
+        """Refuse a field that cannot be filled in. Other braces stay, as part of a name."""
+        for field in FIELD.finditer(str(self._pattern)):
+            if field[1] != "epoch" and field[1] not in names:
+                known = ["epoch", *names, *MODES]
+                is_score = field[1].startswith("val_") or difflib.get_close_matches(field[1], known)
+                if field[2] is None and not is_score:
+                    continue
+                raise InputError(
+                    f"Checkpoint: the path has {field[0]}, but the scores are {list(names)}; "
+                    "use one of those or epoch, or give fit validation data"
+                )
+            try:
+                format(1 if field[1] == "epoch" else 1.0, field[2] or "")
+            except ValueError as error:
+                raise InputError(f"Checkpoint: cannot fill in {field[0]}: {error}") from None

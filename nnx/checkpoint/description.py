@@ -18,9 +18,9 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 
-import nnx
 from nnx.errors import CheckpointError, InputError
 from nnx.layers import initializers
+from nnx.version import VERSION
 
 MAX_DEPTH = 64
 """How deeply tuples, dicts and dataclasses may nest. A container of layers takes two levels."""
@@ -36,6 +36,13 @@ Custom: TypeAlias = Iterable[Callable[..., Any]] | Mapping[str, Callable[..., An
 Registered = TypeVar("Registered", bound=Callable[..., Any])
 
 _registered: Named = {}
+_built_in: Named = {PREFIX + name: function for name, function in initializers.NAMED.items()}
+
+
+def register_built_in(public: Iterable[Any]) -> None:
+    """Of nnx's public objects, let descriptions name those that are classes of settings."""
+    classes = [item for item in public if isinstance(item, type) and _is_frozen(item)]
+    _built_in.update({PREFIX + cls.__name__: cls for cls in classes})
 
 
 def register(custom: Registered) -> Registered:
@@ -46,7 +53,7 @@ def register(custom: Registered) -> Registered:
 
 def known_names(custom: Custom = ()) -> Named:
     """All that a description may name: what is built in, registered, or in `custom`."""
-    return _registered | _by_name(custom) | _built_in()
+    return _registered | _by_name(custom) | _built_in
 
 
 def _by_name(custom: Custom) -> Named:
@@ -57,12 +64,6 @@ def _by_name(custom: Custom) -> Named:
         if not callable(item) or not hasattr(item, "__name__"):
             raise InputError(f"custom: expected classes or functions, got {item!r}")
     return {item.__name__: item for item in items}
-
-
-def _built_in() -> Named:
-    public = (getattr(nnx, name) for name in nnx.__all__ if name != "Scope")
-    classes: list[Any] = [cls for cls in public if isinstance(cls, type) and _is_frozen(cls)]
-    return {PREFIX + item.__name__: item for item in (*classes, *initializers.NAMED.values())}
 
 
 def _is_frozen(cls: Any) -> bool:
@@ -88,7 +89,7 @@ class Missing:
 
 def describe(settings: Mapping[str, Any]) -> dict[str, Any]:
     """`settings` as JSON values. Whatever would not come back the same is refused."""
-    writer = _Writer(_built_in())
+    writer = _Writer(dict(_built_in))
     described = writer.each(settings, "", 0)
     if _Writer(dict(writer.names)).each(rebuild(described, writer.names), "", 0) != described:
         raise CheckpointError(
@@ -108,6 +109,11 @@ def _check_depth(where: str, depth: int) -> None:
         raise CheckpointError(
             f"{where[:40]}...: settings nest deeper than the limit of {MAX_DEPTH} levels"
         )
+
+
+def _are_plain(values: Iterable[Any]) -> bool:
+    """A quick way through long lists of labels."""
+    return {*map(type, values)} <= {str, int, bool}
 
 
 def _within(where: str, name: object) -> str:
@@ -130,6 +136,8 @@ class _Writer:
         if value is None or type(value) in (bool, int, float, str):
             return value
         if type(value) in (tuple, list):
+            if _are_plain(value):
+                return list(value)
             return [self.write(v, _within(where, i), depth + 1) for i, v in enumerate(value)]
         if type(value) is dict:
             return {"dict": [self.write(pair, where, depth + 1) for pair in value.items()]}
@@ -189,6 +197,8 @@ class _Reader:
         match value:
             case None | bool() | int() | float() | str():
                 return value
+            case list() if _are_plain(value):
+                return tuple(value)
             case list():
                 return tuple(
                     self.read(v, _within(where, i), depth + 1) for i, v in enumerate(value)
@@ -208,7 +218,7 @@ class _Reader:
         if isinstance(cls, type):
             return self.call(cls, where, **settings)
         if name.startswith(PREFIX):
-            raise CheckpointError(f"{where}: nnx {nnx.__version__} has no {name!r}; upgrade nnx")
+            raise CheckpointError(f"{where}: nnx {VERSION} has no {name!r}; upgrade nnx")
         raise CheckpointError(
             f"{where}: {name!r} is a custom class, and a checkpoint holds no code; supply it, as "
             f"nnx.load(path, custom={{{name!r}: cls}}), or decorate it with @nnx.register"

@@ -2,10 +2,11 @@
 
 import contextlib
 import json
+import math
 import os
 import shutil
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -15,8 +16,8 @@ import numpy as np
 from nnx.arrays import Spec
 from nnx.errors import CheckpointError
 
-FORMAT = 1
-MAX_HEADER_BYTES = 8 << 20
+FORMAT = 2
+MAX_HEADER_BYTES = 90 << 20
 """The header holds the description, and the name and shape of each array."""
 
 DTYPES = {"BOOL": "bool"} | {
@@ -30,24 +31,47 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 
 def write(path: PathLike, description: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-    """Replace `path` with a new checkpoint, or leave it as it was."""
-    from safetensors.numpy import save
+    """Replace `path` with a new checkpoint, or leave it as it was.
 
-    # safetensors takes an array's memory as it lies, which scrambles any other order.
-    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    The safetensors library would first gather the whole file in memory, more than once.
+    """
+    arrays = {name: np.asarray(x, x.dtype.newbyteorder("<"), "C") for name, x in arrays.items()}
+    specs = {name: Spec(x.shape, x.dtype.name) for name, x in arrays.items()}
+    start = header(description, specs, _arrays_checksum(arrays))
+    replace_file(path, [start, *(arrays[name].reshape(-1).data for name in _in_file_order(specs))])
+
+
+def header(description: Mapping[str, Any], specs: Mapping[str, Spec], checksum: str = "") -> bytes:
+    """The start of a file with such arrays. One that could not be read is refused."""
     text = json.dumps(description, allow_nan=False, separators=(",", ":"))
-    metadata = {
-        "nnx.format": str(FORMAT),
-        "nnx.description": text,
-        "nnx.description_crc32": _text_checksum(text),
-        "nnx.arrays_crc32": _arrays_checksum(arrays),
+    entries: dict[str, Any] = {
+        "__metadata__": {
+            "nnx.format": str(FORMAT),
+            "nnx.description": text,
+            "nnx.description_crc32": _text_checksum(text),
+            "nnx.arrays_crc32": checksum,
+        }
     }
-    content = save(arrays, metadata)
-    _check_start(content[:9])
-    replace_file(path, content)
+    codes, end = {dtype: code for code, dtype in DTYPES.items()}, 0
+    for name in _in_file_order(specs):
+        shape, dtype = specs[name]
+        if dtype not in codes:
+            raise CheckpointError(f"cannot save the {dtype} array {name!r}; keep real numbers")
+        start, end = end, end + math.prod(shape) * np.dtype(dtype).itemsize
+        entries[name] = {"dtype": codes[dtype], "shape": shape, "data_offsets": (start, end)}
+    content = json.dumps(entries, separators=(",", ":")).encode()
+    content += b" " * (-len(content) % 8)  # aligns the arrays
+    first_bytes = len(content).to_bytes(8, "little") + content
+    _check_start(first_bytes[:9])
+    return first_bytes
 
 
-def replace_file(path: PathLike, content: bytes) -> None:
+def _in_file_order(specs: Mapping[str, Spec]) -> list[str]:
+    """Wider dtypes first, which keeps every array aligned."""
+    return sorted(specs, key=lambda name: (-np.dtype(specs[name].dtype).itemsize, name))
+
+
+def replace_file(path: PathLike, parts: Iterable[bytes | memoryview]) -> None:
     """Write beside `path` and then rename, so that a crash leaves the old file or the new one."""
     path = Path(path).expanduser().resolve()
     if path.exists() and not path.is_file():
@@ -60,7 +84,7 @@ def replace_file(path: PathLike, content: bytes) -> None:
         with open(partial, "xb") as file:
             if path.exists():
                 shutil.copymode(path, partial)  # a private file stays private
-            file.write(content)
+            file.writelines(parts)
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
@@ -72,6 +96,7 @@ def replace_file(path: PathLike, content: bytes) -> None:
 class Stored:
     """An open checkpoint, of which only the header has been read."""
 
+    format: int
     description: dict[str, Any]
     specs: dict[str, Spec]
     read_arrays: Callable[[], dict[str, np.ndarray]]
@@ -104,10 +129,10 @@ def _read_header(file: Any) -> Stored:
             "this safetensors file was not saved by nnx; to use its arrays, read them with "
             "safetensors.numpy.load_file and pass them to model.set_weights"
         )
-    if metadata["nnx.format"] != str(FORMAT):
+    if metadata["nnx.format"] not in map(str, range(1, FORMAT + 1)):
         raise CheckpointError(
             f"the file is of format {metadata['nnx.format'][:20]!r}, and this release reads "
-            f"format {FORMAT}; upgrade nnx"
+            f"formats up to {FORMAT}; upgrade nnx"
         )
     text = metadata.get("nnx.description", "")
     if _text_checksum(text) != metadata.get("nnx.description_crc32"):
@@ -125,7 +150,8 @@ def _read_header(file: Any) -> Stored:
             raise CheckpointError(f"the arrays do not match their checksum: {DAMAGED}")
         return arrays
 
-    return Stored(description, {name: _spec(file.get_slice(name)) for name in names}, read_arrays)
+    specs = {name: _spec(file.get_slice(name)) for name in names}
+    return Stored(int(metadata["nnx.format"]), description, specs, read_arrays)
 
 
 def _spec(entry: Any) -> Spec:
@@ -140,7 +166,7 @@ def _check_start(first_bytes: bytes) -> None:
     if size > MAX_HEADER_BYTES:
         raise CheckpointError(
             f"the header takes {size:,} bytes, and the limit is {MAX_HEADER_BYTES:,}; "
-            "keep large values out of the layers' settings"
+            "keep large values out of the layers' settings, and use shorter labels"
         )
 
 

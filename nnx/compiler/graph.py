@@ -10,10 +10,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from nnx.arrays import Shape
+from nnx.arrays import ANY_ROWS, Shape
 from nnx.compiler.ops import KINDS, Kind
+from nnx.errors import InputError
 
 Value = TypeVar("Value")
+
+MOST_VALUES = 1 << 48
+"""In one array. No memory holds more, and arithmetic on sizes then stays within 64 bits."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,10 +84,19 @@ def node(op: str, inputs: Iterable[Node], shape: Shape, dtype: str, attr: Hashab
         if x is None:
             _forget_dead_nodes()
             x = Node(*key, KINDS[op], math.prod(shape))
+            check_size(shape)
             entry = _Entry(x, _dead.append)
             entry.key = key
             _nodes[key] = entry
     return x
+
+
+def check_size(shape: Shape) -> None:
+    if math.prod(shape) > MOST_VALUES and ANY_ROWS not in shape:
+        raise InputError(
+            f"an array of shape {shape} is over the limit of {MOST_VALUES:,} values; "
+            "use smaller sizes"
+        )
 
 
 def _forget_dead_nodes() -> None:

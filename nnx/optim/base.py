@@ -1,11 +1,13 @@
 """What an optimizer is, and the clipping and weight decay that go with any of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from nnx.arrays import Array, Arrays, Namespace
+import numpy as np
+
+from nnx.arrays import Array, Arrays, Namespace, Spec
 from nnx.optim.schedules import Schedule
 from nnx.validate import check_flag, check_number, refuse
 
@@ -58,18 +60,39 @@ class Optimizer(ABC):
 
 def own_counters(optimizer: Optimizer, paths: Iterable[str]) -> dict[str, str]:
     """The variable that each of these weights would have for each counter, and what it copies."""
-    return {f"optimizer/{n}/{p}": f"optimizer/{n}" for p in paths for n in optimizer.counters}
+    return {f"{name}/{path}": name for path in paths for name in optimizer.counters}
+
+
+def first_state(optimizer: Optimizer, params: Arrays, apart: Iterable[str]) -> Arrays:
+    """`optimizer.init`, with counters of their own for the weights at the paths `apart`."""
+    state = optimizer.init(params)
+    return state | {own: state[name] for own, name in own_counters(optimizer, apart).items()}
+
+
+def state_specs(
+    optimizer: Optimizer, params: Mapping[str, Spec], names: Collection[str]
+) -> dict[str, Spec]:
+    """The specs of `first_state`, with those of the weights' own counters that are in `names`."""
+    zeros = {path: np.broadcast_to(np.zeros((), x.dtype), x.shape) for path, x in params.items()}
+    apart = [
+        path for path in params if any(own in names for own in own_counters(optimizer, [path]))
+    ]
+    state = first_state(optimizer, zeros, apart)
+    return {name: Spec(x.shape, x.dtype.name) for name, x in state.items()}
 
 
 def descend(
-    xp: Namespace, optimizer: Optimizer, grads: Arrays, state: Arrays, params: Arrays
+    xp: Namespace, optimizer: Optimizer, grads: Arrays, state: Arrays, params: Arrays, wide: Any
 ) -> tuple[Arrays, Arrays]:
-    """`optimizer.update`, after its clipping and weight decay."""
+    """`optimizer.update`, after its clipping and weight decay.
+
+    The gradients' squares are summed in the dtype `wide`, so that huge ones do not overflow.
+    """
     if optimizer.clip_value is not None:
         grads = {path: _limit(xp, grad, optimizer.clip_value) for path, grad in grads.items()}
     if optimizer.clip_norm is not None:
-        norm = xp.sqrt(sum(xp.sum(grad * grad) for grad in grads.values()))
-        scale = _limit(xp, optimizer.clip_norm / (norm + 1e-6), 1.0)
+        norm = xp.sqrt(sum(xp.sum(xp.square(xp.astype(grad, wide))) for grad in grads.values()))
+        scale = xp.astype(_limit(xp, optimizer.clip_norm / (norm + 1e-6), 1.0), state["lr"].dtype)
         grads = {path: grad * scale for path, grad in grads.items()}
     if optimizer.weight_decay:
         kept = 1 - state["lr"] * optimizer.weight_decay

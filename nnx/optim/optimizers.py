@@ -12,7 +12,9 @@ from nnx.validate import check_flag, check_number, refuse
 
 def moments(params: Arrays, *names: str) -> Arrays:
     """Zeros like each parameter, under `"name/path"`."""
-    return {f"{name}/{path}": np.zeros_like(p) for name in names for path, p in params.items()}
+    return {
+        f"{name}/{path}": np.zeros(p.shape, p.dtype) for name in names for path, p in params.items()
+    }
 
 
 # With no gradient, an average decays into the subnormal numbers, which CPUs handle very slowly.
@@ -85,14 +87,14 @@ class Adam(Optimizer):
         new_params, new_state = {}, {}
 
         @functools.cache
-        def corrected(owner: str) -> tuple[Array, Array | float]:
+        def corrected(owner: str) -> tuple[Array, Array]:
             # Averages that start at 0 are too small by 1 - beta^t: the same average of ones.
             mean_bias = self.beta1 * state[f"mean_bias{owner}"] + (1 - self.beta1)
             square_bias = self.beta2 * state[f"square_bias{owner}"] + (1 - self.beta2)
             new_state.update({f"mean_bias{owner}": mean_bias, f"square_bias{owner}": square_bias})
             # Folding both into the rate and eps leaves one root and one division per weight.
             root = xp.sqrt(square_bias)
-            return state["lr"] * root / mean_bias, self._folded_eps(root)
+            return state["lr"] * root / mean_bias, self.eps * root
 
         for path, grad in grads.items():
             rate, eps = corrected(f"/{path}" if f"mean_bias/{path}" in state else "")
@@ -101,9 +103,6 @@ class Adam(Optimizer):
             new_params[path] = params[path] - rate * (mean / (xp.sqrt(square) + eps))
             new_state |= {f"mean/{path}": mean, f"square/{path}": square}
         return new_params, new_state
-
-    def _folded_eps(self, root: Array) -> Array | float:
-        return self.eps * root
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from nnx.backend import Backend
 from nnx.compiler import namespace as tracing
 from nnx.compiler.graph import Node, node, walk, without_reshape
 from nnx.compiler.traced import Traced, as_node
-from nnx.errors import InputError
+from nnx.errors import CheckpointError, InputError
 from nnx.layers.base import Backward, Layer, Pass, Scope, Variable
 from nnx.layers.containers import chain
 from nnx.layers.declarations import Provenance
@@ -128,7 +128,10 @@ class Recorder:
         rng = np.random.default_rng(0)
 
         def make(path: str, variable: Variable) -> Array:
-            values = np.asarray(variable.init(rng, variable.shape))
+            try:
+                values = np.asarray(variable.init(rng, variable.shape))
+            except CheckpointError:  # a loaded model need not have been given its initialisers
+                values = rng.random(variable.shape)
             if values.shape != variable.shape:
                 raise InputError(
                     f"expected first values of shape {variable.shape} for {path!r}, "

@@ -6,7 +6,7 @@ import math
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, ClassVar, Self
 
@@ -20,12 +20,13 @@ from sklearn.utils._param_validation import Interval, Options, StrOptions
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
 import nnx
-from nnx.data import is_sparse
+from nnx.data.convert import is_sparse
+from nnx.data.feed import STREAM_BYTES
+from nnx.data.reader import Field
 from nnx.errors import InputError
 from nnx.sklearn.mirror import Mirror, by_path
 from nnx.sklearn.rules import RowLoss, ScikitAdam, ScikitSGD
-from nnx.sklearn.solvers import Progress, Rows, fit_epochs, fit_lbfgs
-from nnx.training.batches import STREAM_BYTES
+from nnx.sklearn.solvers import Progress, Rows, Solvers
 
 ACTIVATIONS = {
     "identity": nnx.Sequential([]),
@@ -43,7 +44,7 @@ Given = tuple[Any, Any, Any]
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class BaseMLP(BaseEstimator, ABC):
+class BaseMLP(Solvers, BaseEstimator, ABC):
     """`coefs_` and `intercepts_` are the truth, as in scikit-learn, and a `Model` mirrors them."""
 
     solver: str = "adam"
@@ -163,6 +164,7 @@ class BaseMLP(BaseEstimator, ABC):
             rows = self._read(given, first, classes)
             if first:
                 self._start([rows.x.shape[1], *hidden.tolist(), self.n_outputs_], rows.x.dtype)
+            self._adopt_weights()
             self._resume(incremental)
             model, score = self._model(), None
             if self.early_stopping and self.solver != "lbfgs":
@@ -171,9 +173,9 @@ class BaseMLP(BaseEstimator, ABC):
             self.__dict__ = before
             raise
         if self.solver == "lbfgs":
-            fit_lbfgs(self, model, rows)
+            self._fit_lbfgs(model, rows)
         else:
-            fit_epochs(self, model, rows, score, incremental)
+            self._fit_epochs(model, rows, score, incremental)
         return self
 
     def _read(self, given: Given, first: bool = False, classes: Any = None) -> Rows:
@@ -187,7 +189,7 @@ class BaseMLP(BaseEstimator, ABC):
             y = column_or_1d(y, warn=True)
         if weights is not None:
             weights = _check_sample_weight(weights, x, ensure_non_negative=True)
-        return Rows(x, *self._encode(y, weights, first, classes))
+        return Rows(x, *self._encode(y, weights, first, classes), weights)
 
     def _start(self, units: list[int], dtype: np.dtype) -> None:
         """Draw weights in scikit-learn's order, so that `random_state` means the same."""
@@ -198,10 +200,19 @@ class BaseMLP(BaseEstimator, ABC):
             self.coefs_.append(random.uniform(-limit, limit, shape).astype(dtype))
             self.intercepts_.append(random.uniform(-limit, limit, shape[1]).astype(dtype))
         self.n_layers_, self.n_iter_, self.t_ = len(units), 0, 0
-        self._seed = zlib.crc32(self.coefs_[-1].astype("float32"))  # for dropout, with no draw
-        self._mirror, self._progress = Mirror(), Progress(random)
+        self._start_from_weights(random)
         for name in ("loss_curve_", "best_loss_", "validation_scores_", "best_validation_score_"):
             self.__dict__.pop(name, None)
+
+    def _start_from_weights(self, random: np.random.RandomState) -> None:
+        self._seed = zlib.crc32(np.asarray(self.coefs_[-1], "float32").tobytes())  # for dropout
+        self._mirror, self._progress = Mirror(), Progress(random)
+
+    def _adopt_weights(self) -> None:
+        """The fitted attributes may have been assigned, with no call of `fit`."""
+        if not hasattr(self, "_mirror"):
+            self._start_from_weights(check_random_state(self.random_state))
+            self.t_ = getattr(self, "t_", 0)
 
     def _resume(self, incremental: bool) -> None:
         """Make the records that this call adds to, unless an earlier call has."""
@@ -211,12 +222,12 @@ class BaseMLP(BaseEstimator, ABC):
             return
         if self._progress.has_stopped and not incremental:  # or this fit would end after an epoch
             self._progress = self._progress.with_new_patience()
-            self.best_loss_: float | None = None
-        if not hasattr(self, "loss_curve_"):
-            self.loss_curve_: list[float] = []
             self.best_loss_ = None
-            self.validation_scores_: list[float] | None = None
-            self.best_validation_score_: float | None = None
+        if not hasattr(self, "loss_curve_"):
+            self.loss_curve_ = []
+            self.best_loss_ = None
+            self.validation_scores_ = None
+            self.best_validation_score_ = None
         if self.early_stopping and self.validation_scores_ is None:
             self.validation_scores_, self.best_validation_score_ = [], -np.inf
 
@@ -239,7 +250,7 @@ class BaseMLP(BaseEstimator, ABC):
         if self.scoring is None:
             return rows, lambda: self._score_outputs(model(held.x), held)
         if self.scoring == "loss":
-            return rows, lambda: -model.evaluate(*held)["loss"]
+            return rows, lambda: -model.evaluate(held.x, held.y, held.weights)["loss"]
         if validation is None:  # a scorer calls `predict`, which wants the user's own columns
             x, y = (_safe_indexing(part, out) for part in indexable(*given[:2]))
         scorer = check_scoring(self, self.scoring)
@@ -264,14 +275,6 @@ class BaseMLP(BaseEstimator, ABC):
         )
 
     @property
-    def _weights(self) -> list[np.ndarray]:
-        return [*self.coefs_, *self.intercepts_]
-
-    @_weights.setter
-    def _weights(self, weights: list[np.ndarray]) -> None:
-        self.coefs_, self.intercepts_ = weights[: len(weights) // 2], weights[len(weights) // 2 :]
-
-    @property
     def _dtype(self) -> str:
         """The dtype that is asked for, or else that of the weights."""
         single = np.asarray(self.coefs_[0]).dtype == np.float32
@@ -285,6 +288,7 @@ class BaseMLP(BaseEstimator, ABC):
 
     def _model(self) -> nnx.Model:
         """The rate and `alpha` are run-time values, so clones that differ in them share code."""
+        self._adopt_weights()
         optimizer: nnx.Optimizer
         if self.solver == "adam":
             optimizer = ScikitAdam(beta1=self.beta_1, beta2=self.beta_2, eps=self.epsilon)
@@ -312,7 +316,8 @@ class BaseMLP(BaseEstimator, ABC):
         )
         model.set_weights(by_path(self._weights))
         columns = tuple(getattr(self, "feature_names_in_", ())) or None
-        model.schema = replace(model.schema, columns=columns, flat=self.n_outputs_ == 1)
+        targets = Field(classes=model.classes, flat=self.n_outputs_ == 1)
+        model.reader.schema = {"x": Field(columns), "y": targets}
         return model
 
     def __sklearn_is_fitted__(self) -> bool:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from nnx.model import Model
-from nnx.state import ModelState, export_state, restore
+from nnx.checkpoint.state import ModelState
+from nnx.model import Model, from_state, state_of
 
 Weights = Sequence[np.ndarray]
 """`coefs_`, then `intercepts_`."""
@@ -50,7 +50,6 @@ class Mirror:
             self._edited = not self.trained_to(weights)
             if self._model is None or self._made_from != (settings, where):
                 self._model = self._remade(settings, where, weights)
-                self._model.learner.change(sums_by_rows=True)
                 self._state, self._made_from, self._weights = None, (settings, where), ()
             if not self._holds(weights):
                 self._model.set_weights(by_path(weights))
@@ -63,7 +62,7 @@ class Mirror:
         if old is None or layout != ([x.shape for x in self._weights], old.settings["dtype"]):
             return Model(**settings, **where)
         kept = {"optimizer": old.settings["optimizer"]}
-        model = restore(Model, old._replace(settings=old.settings | settings | kept), **where)
+        model = from_state(old._replace(settings=old.settings | settings | kept), **where)
         model.optimizer = settings["optimizer"]
         return model
 
@@ -76,7 +75,7 @@ class Mirror:
         return [x.copy() for x in self._weights]
 
     def _export(self) -> ModelState | None:
-        return self._state if self._model is None else export_state(self._model)
+        return self._state if self._model is None else state_of(self._model)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._export(), self._weights, self._edited)

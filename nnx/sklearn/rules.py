@@ -1,5 +1,6 @@
 """The losses and update rules in which scikit-learn differs from PyTorch, and so from nnx."""
 
+import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,7 +8,8 @@ import numpy as np
 from nnx.arrays import Array, Arrays, Namespace, Shape
 from nnx.checkpoint.description import register
 from nnx.errors import InputError
-from nnx.losses import Loss, MeanSquaredError, aligned
+from nnx.losses.base import Loss, aligned
+from nnx.losses.regression import MeanSquaredError
 from nnx.optim.optimizers import SGD, Adam
 
 
@@ -37,10 +39,6 @@ class RowLoss(Loss):
 
     loss: Loss
 
-    @property
-    def separate_rows(self) -> bool:
-        return self.loss.separate_rows
-
     def forward(self, xp: Namespace, output: Array, target: Array) -> tuple[Array, Array]:
         values, gradient = self.loss.forward(xp, output, target)
         if type(self.loss) is MeanSquaredError:
@@ -62,8 +60,14 @@ class RowLoss(Loss):
 class ScikitAdam(Adam):
     """Adds `eps` to the root of the average square before that is corrected for its bias."""
 
-    def _folded_eps(self, root: Array) -> float:
-        return self.eps
+    def update(
+        self, xp: Namespace, grads: Arrays, state: Arrays, params: Arrays
+    ) -> tuple[Arrays, Arrays]:
+        # That is Adam's own rule with an `eps` that is corrected too, and so varies by step.
+        square_bias = self.beta2 * state["square_bias"] + (1 - self.beta2)
+        corrected = copy.copy(self)
+        object.__setattr__(corrected, "eps", self.eps / xp.sqrt(square_bias))
+        return Adam.update(corrected, xp, grads, state, params)
 
 
 @dataclass(frozen=True)

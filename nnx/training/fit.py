@@ -1,46 +1,153 @@
-"""The loop of `fit`: epochs, validation and callbacks."""
+"""One call of `fit`: epochs, validation, callbacks and the history."""
 
 import contextlib
+import functools
+import itertools
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from nnx.callbacks import as_callbacks, end_stopping, wants_stop
-from nnx.history import History
-from nnx.training.prepare import Data, Fit, checksums, prepare
+from nnx.errors import DivergenceError
+from nnx.runtime.progress import Report
+from nnx.training.callbacks import Callback, FitContext, Model, named
+from nnx.training.history import History
+from nnx.training.learner import Learner
+from nnx.training.prepare import Job
+from nnx.training.recovery import Recovery
+from nnx.training.trainer import Trainer
 
-if TYPE_CHECKING:
-    from nnx.model import Model
+
+class Fitter:
+    """Runs a model's calls of `fit`, and keeps what one leaves for the next."""
+
+    def __init__(self, learner: Learner) -> None:
+        self._learner, self._variables = learner, learner.variables
+        self.history = History()
+        self.context: FitContext | None = None
+        """What callbacks can ask about the call that is under way."""
+        self._blow_up: tuple[tuple[int, ...], Recovery] | None = None
+        """The source and the recovery of a call that ended with a suspect loss."""
+
+    def fit(
+        self, model: Model, job: Job, epochs: int, callbacks: list[Callback], progress: bool | None
+    ) -> History:
+        """Train for `epochs`. `model` is only for the callbacks."""
+        by_name, variables = named(callbacks), self._variables
+        trainer = Trainer(self._learner, job.source, self._inherited_recovery(job))
+        earlier, outer = self.history, self.context
+        history = self.history = History(variables.progress.epoch + 1)
+        try:
+            self.context = FitContext(by_name, job.checksums, self._score_names(job, callbacks))
+            for callback in by_name.values():
+                callback.on_start(model)
+            if not self._finish_last_epoch(model, by_name, job, earlier):
+                self._run_epochs(model, by_name, job, trainer, epochs, progress)
+            # Built-in callbacks first, so that the user's see the weights that they put back.
+            for callback in sorted(by_name.values(), key=lambda x: x.fit_stage == 0):
+                callback.on_end(model)
+        except BaseException as error:
+            if isinstance(error, DivergenceError):
+                history.forget_after(variables.progress.epoch)
+            self._record(history)
+            raise
+        finally:
+            self.context = outer
+            self._leave_recovery(trainer)
+        if self._learner.ranks.size > 1 and self._learner.has_optimizer_state:
+            self._learner.prepare(job.source.structure)  # for callbacks that ran on rank 0 alone
+        self._end_run()
+        return history
+
+    def _run_epochs(
+        self,
+        model: Model,
+        callbacks: dict[str, Callback],
+        job: Job,
+        trainer: Trainer,
+        epochs: int,
+        progress: bool | None,
+    ) -> None:
+        variables, ranks, history = self._variables, self._learner.ranks, self.history
+        total = job.source.steps and job.source.steps * epochs
+        with _progress_bar(progress if ranks.rank == 0 else False, total) as bar:
+            for _ in range(epochs):
+                with variables.turn:
+                    scores = trainer.train(tick=None if bar is None else bar.update)
+                    if job.scorer is not None:
+                        scores |= {f"val_{name}": x for name, x in job.scorer.scores().items()}
+                    report = Report(scores, callbacks, job.checksums)
+                    trainer.count_epoch(report)
+                    epoch = variables.progress.epoch
+                history.record(epoch, scores)
+                if bar is not None:
+                    bar.set_description(f"epoch {epoch}", refresh=False)
+                    bar.set_postfix(scores, refresh=False)
+                stops = False
+                if callbacks:
+                    stops = _show(model, report, callbacks)
+                    history.record(epoch, report.scores())
+                if any(ranks.gather("the end of an epoch", stops)):
+                    break
+
+    def _finish_last_epoch(
+        self, model: Model, callbacks: dict[str, Callback], job: Job, history: History
+    ) -> bool:
+        """Show an interrupted run's last epoch to callbacks that missed it. True if one stops."""
+        variables, stops = self._variables, False
+        report = variables.progress.report
+        if report is not None and report.checksums == job.checksums:
+            waiting = report.waiting()
+            stops = _show(model, report, {k: x for k, x in callbacks.items() if k in waiting})
+            if variables.progress.epoch in history.epochs:
+                self._record(history)
+        stops = any(self._learner.ranks.gather("the start of training", stops))
+        if not stops:
+            self._learner.forget_report()
+        return stops
+
+    def _record(self, history: History) -> None:
+        progress = self._variables.progress
+        if progress.report is not None and progress.epoch >= history.first_epoch:
+            history.record(progress.epoch, progress.report.scores())
+
+    def _end_run(self) -> None:
+        """The next call is a new run, with nothing to finish."""
+        progress = self._variables.progress
+        kept = {name: state for name, state in progress.callbacks.items() if state.outlasts_fit}
+        self._variables.write(progress=progress._replace(report=None, callbacks=kept))
+
+    def _score_names(self, job: Job, callbacks: list[Callback]) -> list[str] | None:
+        """None if a callback of the user's may add to them."""
+        if any(callback.fit_stage == 0 for callback in callbacks):
+            return None
+        recipe = self._learner.recipe
+        names = ["loss", *(metric.name for metric in recipe.metrics)]
+        if job.scorer is not None:
+            names += ["val_loss", *(f"val_{metric.name}" for metric in recipe.test_metrics)]
+        return names
+
+    def _inherited_recovery(self, job: Job) -> Recovery | None:
+        """A blow-up may last for several calls, and only the first has the weights from before."""
+        if self._blow_up is None:
+            return None
+        identity, recovery = self._blow_up
+        return recovery if identity == job.source.identity and recovery.is_current() else None
+
+    def _leave_recovery(self, trainer: Trainer) -> None:
+        recovery = trainer.recovery
+        recovery.end_log()
+        self._blow_up = (trainer.source.identity, recovery) if recovery.suspect else None
 
 
-def fit(
-    model: "Model", data: Data, validation: Any, options: Fit, callbacks: Any, progress: bool | None
-) -> History:
-    learner, team, callbacks = model.learner, model.learner.team, as_callbacks(callbacks)
-    trainer, validator = prepare(model, data, validation, options)
-    history = model.history = History(model.epoch + 1)
-    if callbacks:
-        learner.checksums = checksums(model, data, validation, options)
-    for callback in callbacks:
-        callback.on_start(model)
-    total = trainer.steps and trainer.steps * options.epochs
-    with _progress_bar(progress if team.rank == 0 else False, total) as bar:
-        for _ in range(options.epochs):
-            scores = trainer.epoch(tick=None if bar is None else bar.update)
-            if scorer := validator():
-                scores |= {f"val_{name}": x for name, x in scorer.scores(learner.recipe).items()}
-            history.add(scores)
-            if bar is not None:
-                bar.set_description(f"epoch {model.epoch}", refresh=False)
-                bar.set_postfix(scores, refresh=False)
-            stops = [wants_stop(callback.on_epoch(model, dict(scores))) for callback in callbacks]
-            if any(team.gather("the end of an epoch", any(stops))):
-                break
-    for callback in callbacks:
-        callback.on_end(model)
-    end_stopping(model)
-    if team.size > 1 and learner.has_memory:
-        learner.agree()
-    return history
+def _show(model: Model, report: Report, callbacks: dict[str, Callback]) -> bool:
+    """Call each callback's `on_epoch`. Returns whether any asks to stop."""
+    stops = False
+    for _, group in itertools.groupby(callbacks.items(), lambda item: item[1].fit_stage):
+        stage = dict(group)
+        for callback in stage.values():
+            callback.before_stage(model, report.scores())
+        for name, callback in stage.items():
+            stops |= report.show(name, functools.partial(callback.on_epoch, model))
+    return stops
 
 
 def _progress_bar(progress: bool | None, total: int | None) -> Any:

@@ -1,233 +1,262 @@
-"""Everything that training adds to a network: optimizer state, rate and place in the data."""
+"""What training adds to a network: a recipe, its compiled steps, and the optimizer's state."""
 
 import math
 import re
-import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from nnx.arrays import Arrays
-from nnx.backend import Run
-from nnx.data import Examples, take_rows
+from nnx.arrays import ANY_ROWS, Array, Arrays, Namespace, Spec
+from nnx.backend import Program, Run
+from nnx.data.feed import upload
+from nnx.data.labels import usual_targets
+from nnx.data.reader import Examples
 from nnx.errors import DivergenceError, InputError
 from nnx.layers.base import is_within
-from nnx.network import Network, prefixed, section
-from nnx.optim.base import Optimizer, own_counters
-from nnx.parallel import Team
-from nnx.step import Recipe, batch_step, gradient_step
+from nnx.losses.metrics import Scoreboard
+from nnx.optim.base import Optimizer, first_state, own_counters, state_specs
+from nnx.runtime.compiled import Compiled, Results, specs_of
+from nnx.runtime.network import Network, carry_inputs
+from nnx.runtime.ranks import Ranks
+from nnx.runtime.structure import Structure
+from nnx.runtime.variables import LEARNED, WEIGHTS, Groups
+from nnx.training import step
+from nnx.training.proofs import scores_rows_apart
+from nnx.training.recipe import Recipe
 
 REMEDY = (
     "Try a lower learning rate, clip_norm= on the optimizer, and inputs and targets of size "
     "about 1 (a Standardize layer, standardize_targets=True)"
 )
 
-
-class Position(NamedTuple):
-    """Whole epochs done, and the batches done of the next, which had these rows and batch size."""
-
-    epoch: int = 0
-    batch: int = 0
-    rows: int = 0
-    batch_size: int = 0
+COUNTERS = ("step", "schedule_start", "batch", "order_start", "first_row")
 
 
-def first_memory(optimizer: Any, params: Arrays, among: Collection[str]) -> dict[str, np.ndarray]:
-    """The variables `optimizer/...`, with those of the weights' own counters that are `among`."""
-    memory = prefixed("optimizer", optimizer.init(params))
-    copies = own_counters(optimizer, params).items()
-    return memory | {own: memory[name] for own, name in copies if own in among}
+class Steps:
+    """The compiled steps of one recipe, and what has been learnt about them."""
+
+    def __init__(self, network: Network, recipe: Recipe) -> None:
+        def compiled(
+            function: Callable[..., Results], groups: Collection[str], recipe: Recipe = recipe
+        ) -> Compiled:
+            def with_recipe(xp: Namespace, *arguments: Any) -> Results:
+                return function(xp, *arguments, network.need_built().forward, recipe)
+
+            return network.compiled(with_recipe, groups)
+
+        self.on_tables = compiled(step.table_step, Groups._fields)
+        self.on_batch = compiled(step.epoch_step, Groups._fields)
+        self.single = compiled(step.single_step, Groups._fields)
+        self.gradients = compiled(
+            step.gradient_step, (*WEIGHTS, "loop"), replace(recipe, group=None)
+        )
+        self.scores = compiled(step.score_step, WEIGHTS)
+        self.paces: dict[Hashable, int] = {}
+        """By the shape of a batch, how many steps to take in one call."""
+        self.rows_apart: dict[Hashable, bool] = {}
 
 
 class Learner:
-    """Adds the variables `optimizer/...` and `loop/...` to a network, and takes single steps."""
+    """Adds the `optimizer` and `loop` variables to a network, and runs steps on them."""
 
-    def __init__(self, network: Network, recipe: Recipe, team: Team) -> None:
-        self.network, self.recipe, self.team = network, recipe, team
-        self.position = Position()
-        self.has_memory = False
-        """Whether the optimizer's state has been made."""
-        self.driver: object = None
-        """Stands for the loop that took the last step. Any other loop's snapshot is stale."""
-        self.checksums = (0, 0)
-        """Of the training and validation data of the latest `fit` that had callbacks."""
-        self.best_weights: dict[str, dict[str, np.ndarray]] = {}
-        """By the name of a score, the weights of the best epoch of a `fit` that has not ended."""
-        self.turn = threading.RLock()
-        """Held for an epoch or a step, since two at once would share one place in the data."""
-        self._agreed_at = -1
-        dtype, seed = network.forward.dtype, np.random.SeedSequence(network.seed)
-        counters = ("step", "schedule_start", "cursor", "first_row")
-        loop = {name: np.zeros((), np.int64) for name in counters} | {
-            "seed": seed.generate_state(2).view(np.int32),
-            "penalty": np.array(recipe.penalty.strength if recipe.penalty else 0, dtype),
-            "sums": np.zeros(2),
-        }
-        network.assign(prefixed("loop", loop))
+    def __init__(self, network: Network, recipe: Recipe, ranks: Ranks) -> None:
+        self.network, self.variables, self.ranks = network, network.variables, ranks
+        self.recipe, self.steps = recipe, Steps(network, recipe)
+        self.finite_check = network.compiled(step.finite_check, LEARNED)
+        self.has_optimizer_state = False
+        self.runs = 0
+        """Counts the calls of programs that train."""
+        self.scoreboard = Scoreboard((), 1)
+        """The layout of the variable `loop/totals`."""
+        self._ready_for: Hashable = None
+        seed = np.random.SeedSequence(network.seed).generate_state(2).view(np.int32)
+        strength = recipe.penalty.strength if recipe.penalty else 0
+        loop = {"seed": seed, "penalty": np.array(strength, network.dtype), "totals": np.zeros(2)}
+        self.variables.write(Groups(loop=loop | counters(**dict.fromkeys(COUNTERS, 0))))
         self.set_lr(recipe.optimizer.lr if recipe.optimizer else 0.0)
 
+    @property
+    def optimizer(self) -> Optimizer | None:
+        """With the current learning rate."""
+        optimizer, lr = self.recipe.optimizer, self.variables.progress.lr
+        return optimizer if optimizer is None or optimizer.lr == lr else replace(optimizer, lr=lr)
+
     def set_lr(self, lr: float) -> None:
-        self.lr = lr
-        self.network.assign({"loop/lr": np.array(lr, self.network.forward.dtype)})
+        variables = self.variables
+        with variables.lock:
+            loop = {"lr": np.array(lr, self.network.dtype)}
+            variables.write(Groups(loop=loop), variables.progress._replace(lr=lr))
 
-    def count(self, name: str) -> int:
-        return int(self.network.backend.to_numpy(self.network.variables[f"loop/{name}"]))
-
-    def set_count(self, name: str, value: int) -> None:
-        self.network.backend.assign(
-            self.network.variables, f"loop/{name}", np.array(value, np.int64)
-        )
-
-    def sums(self) -> np.ndarray:
-        return self.network.backend.to_numpy(self.network.variables["loop/sums"])
-
-    def clear_sums(self) -> None:
-        variables = self.network.variables
-        self.network.backend.assign(variables, "loop/sums", np.zeros(variables["loop/sums"].shape))
-
-    def change(self, **changes: Any) -> None:
-        self.recipe = replace(self.recipe, **changes)
-        self._count_frozen_apart()
-        self.network.forget_runs()
-
-    def _count_frozen_apart(self) -> None:
-        """Or a weight that starts late would skip Adam's correction, and take huge first steps."""
-        if self.has_memory and self.recipe.optimizer is not None:
-            variables, frozen = self.network.variables, self.recipe.frozen
-            paths = [path for path in section(variables, "params") if is_within(path, frozen)]
-            copies = own_counters(self.recipe.optimizer, paths).items()
-            self.network.assign({own: variables[x] for own, x in copies if own not in variables})
+    def freeze(self, paths: tuple[str, ...]) -> None:
+        """Train all weights but those at `paths`."""
+        self._change(frozen=paths)
+        if self.has_optimizer_state and self.recipe.optimizer is not None:
+            # A weight that starts late would otherwise skip Adam's bias correction.
+            state = self.variables.arrays().optimizer
+            copies = own_counters(self.recipe.optimizer, self._frozen_params())
+            new = {own: state[name] for own, name in copies.items() if own not in state}
+            self.variables.write(Groups(optimizer=new))
 
     def use(self, optimizer: Optimizer) -> None:
         """Switch optimizers. One of the same kind keeps the moments; a new schedule starts at 0."""
-        old, network = self.recipe.optimizer, self.network
-        if old is None or optimizer.schedule != old.schedule:
-            self.set_count("schedule_start", self.count("step"))
-        if old is None or replace(old, lr=optimizer.lr) != optimizer:
-            network.forget_runs()
-        self.recipe = replace(self.recipe, optimizer=optimizer)
-        self.set_lr(optimizer.lr)
-        if self.has_memory:
-            names = prefixed("optimizer", section(network.variables, "optimizer")).keys()
-            if type(old) is not type(optimizer) or names != self.first_memory(names).keys():
-                for name in names:
-                    del network.variables[name]
-                self.has_memory = False
+        old, variables = self.recipe.optimizer, self.variables
+        with variables.lock:
+            state = variables.arrays().optimizer
+            if self.has_optimizer_state and not self._can_keep(state, old, optimizer):
+                self.has_optimizer_state = False
+                variables.write(remove=Groups(optimizer=state))
+            if old is None or optimizer.schedule != old.schedule:
+                variables.write(Groups(loop={"schedule_start": variables.loop("step")}))
+            if old is None or replace(old, lr=optimizer.lr) != optimizer:
+                self._change(optimizer=optimizer)
+            self.set_lr(optimizer.lr)
 
-    def first_memory(self, among: Collection[str] = ()) -> dict[str, np.ndarray]:
-        params = section(self.network.weights(), "params")
-        host = {path: self.network.backend.to_numpy(param) for path, param in params.items()}
-        return first_memory(self.recipe.optimizer, host, among)
+    def _change(self, **changes: Any) -> None:
+        self.recipe = replace(self.recipe, **changes)
+        self.steps = Steps(self.network, self.recipe)
 
-    def trainable(self) -> list[str]:
-        paths = section(self.network.weights(), "params")
-        return [path for path in paths if not is_within(path, self.recipe.frozen)]
+    def _can_keep(self, state: Arrays, old: Optimizer | None, new: Optimizer) -> bool:
+        return type(old) is type(new) and self.optimizer_specs(new, state).keys() == state.keys()
 
-    def learned(self) -> Arrays:
-        """The variables that steps change for good."""
-        variables = self.network.variables.items()
-        return {name: x for name, x in variables if name == "loop/step" or name[:5] != "loop/"}
+    def optimizer_specs(self, optimizer: Optimizer, names: Collection[str] = ()) -> dict[str, Spec]:
+        """Of the state that `optimizer` would have, with the weights' own counters in `names`."""
+        params = self.network.weight_specs(self.network.need_built()).params
+        return state_specs(optimizer, params, names)
 
-    def state(self) -> Arrays:
-        return dict(self.network.variables)
+    def _frozen_params(self) -> list[str]:
+        paths = self.variables.arrays().params
+        return [path for path in paths if is_within(path, self.recipe.frozen)]
 
-    def prepare(self, outputs: int) -> None:
-        """Get ready to train, with `outputs` values on the last axis of the output."""
-        self.allocate(outputs)
-        self.agree()
+    def may_fill(self, examples: Examples) -> bool:
+        """Whether the loss and the metrics allow fillers in a batch of these examples."""
+        y, known = examples.fields["y"], self.steps.rows_apart
+        key = examples.structure.output_shape, y.shape[1:], y.dtype
+        if key not in known:
+            metrics = (*self.recipe.metrics, *self.recipe.test_metrics)
+            specs = Spec(key[0], self.network.dtype), Spec(y.shape[1:], y.dtype.name)
+            known[key] = scores_rows_apart(self.recipe.loss, metrics, *specs)
+        return known[key]
 
-    def allocate(self, outputs: int) -> None:
-        network = self.network
-        if not self.has_memory:
-            self._check_trainable()
-            network.assign(self.first_memory())
-            self.has_memory = True
-            self._count_frozen_apart()
-        size = 2 + sum(metric.size(outputs) for metric in self.recipe.metrics)
-        if network.variables["loop/sums"].shape != (size,):
-            network.variables["loop/sums"] = network.backend.variable(np.zeros(size))
-            network.forget_runs()
-
-    def _check_trainable(self) -> None:
-        if not self.trainable():
+    def prepare(self, structure: Structure) -> None:
+        """Get ready to train on rows of this structure. All ranks then have the same variables."""
+        variables = self.variables
+        state = structure.outputs, self.steps, variables.edits, variables.progress.lr
+        if not any(self.ranks.gather("state", state != self._ready_for)):
+            return
+        params, recipe = variables.arrays().params, self.recipe
+        if len(self._frozen_params()) == len(params):
             raise InputError(
                 "there are no weights to train; add a layer with some, or unfreeze one"
             )
+        if not self.has_optimizer_state:
+            assert recipe.optimizer is not None
+            on_host = {path: self.network.backend.to_numpy(x) for path, x in params.items()}
+            first = first_state(recipe.optimizer, on_host, self._frozen_params())
+            variables.write(Groups(optimizer=first))
+            self.has_optimizer_state = True
+        self.scoreboard = Scoreboard(recipe.metrics, structure.outputs)
+        if variables.arrays().loop["totals"].shape != (self.scoreboard.size,):
+            totals = Groups(loop={"totals": np.zeros(self.scoreboard.size)})
+            variables.write(totals, remove=totals)
+        if self.ranks.size > 1:
+            self._agree()
+        self._ready_for = structure.outputs, self.steps, variables.edits, variables.progress.lr
 
-    def agree(self) -> None:
-        """After a change on any rank, check that the models match, and take rank 0's state."""
-        network, team, recipe = self.network, self.team, self.recipe
-        if not any(team.gather("state", self._agreed_at != network.edits)):
-            return
-        self._check_trainable()
-        if team.size > 1:
-            settings = vars(network.forward) | {
-                "shapes": network.specs(dict(sorted(self.learned().items()))),
-                "loss": recipe.loss,
-                "optimizer": recipe.optimizer,
-                "penalty": recipe.penalty,
-                "metrics": [metric.name for metric in recipe.metrics],
-                "frozen": recipe.frozen,
-            }
-            texts = {name: re.sub(" at 0x\\w+", "", repr(x)) for name, x in settings.items()}
-            team.check_same("models", texts)
-            with team.stepping():
-                for name in sorted(network.variables):
-                    values = network.backend.to_numpy(network.variables[name])
-                    if name != "loop/sums":
-                        team.comm.Bcast(values.reshape(-1).view(np.uint8))
-                    network.assign({name: values})
-                self.lr, self.position = team.comm.bcast((self.lr, self.position))
-        self._agreed_at = network.edits
+    def _agree(self) -> None:
+        """Check that the ranks' models match, and take rank 0's variables."""
+        network, variables, recipe = self.network, self.variables, self.recipe
+        arrays = dict(sorted(variables.arrays().flat().items()))
+        settings = {
+            "layers": network.layers,
+            "dtype": network.dtype,
+            "standardize_targets": network.scales_targets,
+            "shapes": specs_of(network.backend.xp, arrays),
+            "loss": recipe.loss,
+            "optimizer": recipe.optimizer and replace(recipe.optimizer, lr=0.0),
+            "penalty": recipe.penalty,
+            "metrics": [metric.name for metric in recipe.metrics],
+            "frozen": recipe.frozen,
+        }
+        texts = {name: re.sub(r" at 0x\w+", "", repr(x)) for name, x in settings.items()}
+        self.ranks.check_same("models", texts)
+        del arrays["loop/totals"]  # each rank has the metrics of its own rows
+        values = {
+            name: self.ranks.broadcast(network.backend.to_numpy(x)) for name, x in arrays.items()
+        }
+        mine = variables.progress
+        shared = {name: getattr(mine, name) for name in ("epoch", "source", "exhausted", "lr")}
+        progress = mine._replace(**self.ranks.gather("progress", shared)[0])
+        variables.write(Groups.from_flat(values), progress)
 
-    def _inputs(self, examples: Examples) -> Arrays:
-        backend = self.network.backend
-        x = take_rows(backend, examples.x, slice(None))
-        inputs = {"x": backend.asarray(x), "y": backend.asarray(examples.y)}
-        if examples.weights is not None:
-            inputs["weights"] = backend.asarray(examples.weights)
-        return inputs
+    def run(self, run: Run, inputs: Collection[Array], repeat: int = 1) -> tuple[Array, ...]:
+        """Take steps that change the variables."""
+        self.variables.let_readers_in()
+        with self.variables.lock, self.ranks.stepping():
+            self.runs += 1
+            return run(*inputs, repeat=repeat)
 
-    def step(self, examples: Examples, bind: Callable[..., Run] | None = None) -> float:
-        """One update, on these rows and those that the other ranks have.
+    def batch_inputs(self, examples: Examples) -> Arrays:
+        """The fields on the device, for a batch that is made of the examples of all the ranks."""
+        if self.ranks.size > 1:
+            earlier = self.ranks.gather("a batch", examples.rows)[: self.ranks.rank]
+            self.variables.write(Groups(loop=counters(first_row=sum(earlier))))
+        return self._upload(examples)
 
-        `bind` stands in for `Network.run_forward`, and may give the step another forward pass.
-        """
-        with self.turn:
-            return self._step(examples, bind)
+    def _upload(self, examples: Examples) -> Arrays:
+        return {name: upload(self.network.backend, x) for name, x in examples.fields.items()}
 
-    def _step(self, examples: Examples, bind: Callable[..., Run] | None) -> float:
-        network, team, inputs = self.network, self.team, self._inputs(examples)
-        self.prepare(examples.probe.outputs)
-        self.driver = None
-        run = (bind or network.run_forward)(
-            "batch",
-            lambda forward: batch_step(forward, self.recipe),
-            network.specs(inputs),
-            self.state,
-        )
-        if team.size > 1:
-            self.set_count("first_row", sum(team.gather("a step", len(examples.y))[: team.rank]))
-        with team.stepping():
-            loss = float(run(*inputs.values())[0])
+    def forget_report(self) -> None:
+        """Call when the weights change, after which their last scores are of no use."""
+        variables = self.variables
+        if variables.progress.report is not None:
+            with variables.lock:
+                variables.write(progress=variables.progress._replace(report=None))
+
+    def train_step(
+        self, examples: Examples, carry: Arrays | None = None, max_steps: int | None = None
+    ) -> tuple[float, Arrays]:
+        """One update. Returns the loss before it and, for a stream's `carry`, the new one."""
+        with self.variables.turn:
+            self.prepare(examples.structure)
+            inputs = self.batch_inputs(examples) | carry_inputs(carry or {})
+            run = self.steps.single.run_on(inputs, max_steps, carry is not None)
+            result, *new_carry = self.run(run, inputs.values())
+        loss = float(result)
         if not math.isfinite(loss):
             raise DivergenceError(
-                f"training diverged: the loss is {loss} at step {self.count('step') + 1}, "
+                f"training diverged: the loss is {loss} at step {self.variables.loop('step') + 1}, "
                 f"which was not taken. {REMEDY}"
             )
-        return loss
+        return loss, dict(zip(carry or (), new_carry, strict=True))
 
-    def gradients(self, examples: Examples) -> tuple[float, dict[str, np.ndarray]]:
-        network, inputs, paths = self.network, self._inputs(examples), self.trainable()
-        run = network.run(
-            "gradients",
-            lambda: gradient_step(network.forward, replace(self.recipe, group=None), paths),
-            network.specs(inputs),
-            lambda: network.weights() | prefixed("loop", section(network.variables, "loop")),
-        )
-        loss, *grads = run(*inputs.values())
-        if not network.backend.owns(examples.x):
-            grads = [network.backend.to_numpy(grad) for grad in grads]
-        return float(loss), dict(zip(paths, grads, strict=True))
+    def gradients(self, examples: Examples) -> tuple[float, Arrays]:
+        backend, frozen = self.network.backend, self.recipe.frozen
+        paths = [path for path in self.variables.arrays().params if not is_within(path, frozen)]
+        loss, *grads = self.steps.gradients(self._upload(examples))
+        if not backend.owns(examples.fields["x"]):
+            grads = [backend.to_numpy(grad) for grad in grads]
+        by_path = dict(zip(sorted(paths), grads, strict=True))
+        return float(loss), {path: by_path[path] for path in paths}
+
+    def program(self, batch_size: int) -> Program:
+        """The step that `fit` would run on rows like those that the weights were made for."""
+        network, recipe, structure = self.network, self.recipe, self.network.need_built()
+        assert recipe.optimizer is not None
+        state = Groups.from_flat(specs_of(network.backend.xp, self.variables.arrays().flat()))
+        if not self.has_optimizer_state:
+            state.optimizer.update(self.optimizer_specs(recipe.optimizer))
+        size = Scoreboard(recipe.metrics, structure.outputs).size
+        state.loop["totals"] = Spec((size,), network.wide)
+        y = usual_targets(recipe.loss, structure.output_shape, network.dtype)
+        inputs = {
+            "x": Spec((ANY_ROWS, *structure.row_shape), structure.input_dtype(network.dtype)),
+            "y": Spec((ANY_ROWS, *y.shape), y.dtype),
+            "order": Spec((ANY_ROWS,), "int32"),
+        }
+        return self.steps.on_tables.program(inputs, batch_size, False, state=state.flat())
+
+
+def counters(**values: int) -> Arrays:
+    return {name: np.array(value, np.int64) for name, value in values.items()}

@@ -1,32 +1,29 @@
-"""Reads the arguments of `fit` into a trainer and a scorer, before any weight changes."""
+"""Reads the arguments of `fit` into a source of batches and a scorer. All checks come first."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnx.data import LARGEST, Examples, Schema, read_examples
+from nnx.data.batches import all_rows
+from nnx.data.feed import Feed
+from nnx.data.identity import fingerprint, is_sharded
+from nnx.data.reader import Data, Examples, Reader
+from nnx.data.splits import split
+from nnx.data.values import LARGEST
+from nnx.data.weights import row_labels, weight_totals, with_class_weights
 from nnx.errors import InputError
-from nnx.inference import Scorer
-from nnx.parallel import ALONE
-from nnx.training.batches import all_rows
-from nnx.training.classes import split, with_class_weights
-from nnx.training.identity import fingerprint, is_sharded
+from nnx.runtime import targets
 from nnx.training.learner import Learner
-from nnx.training.scaling import chunks, measure
-from nnx.training.trainer import BatchTrainer, Trainer
+from nnx.training.recipe import check_logits
+from nnx.training.scaling import check_measured, check_target_scaling, chunks, measure
+from nnx.training.scorer import Scorer
+from nnx.training.sources import BatchSource, RowSource, Source, no_batches
 from nnx.validate import check_count, check_flag, check_number
 
-if TYPE_CHECKING:
-    from nnx.model import Model
-
-Data = tuple[Any, Any, Any]
-"""`x`, `y` and `sample_weight` as the user holds them."""
-
-Validator = Callable[[], Scorer | None]
-"""With batches, the scorer can be made only after the first one has settled the labels."""
+BATCH_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -43,7 +40,9 @@ class Fit:
 
     def __post_init__(self) -> None:
         check_count(self, "epochs", least=0)
-        check_flag(self, "shuffle", "validation_tail", *["sharded"] * (self.sharded is not None))
+        check_flag(self, "shuffle", "validation_tail")
+        if self.sharded is not None:
+            check_flag(self, "sharded")
         if self.batch_size is not None:
             check_count(self, "batch_size")
         if self.validation_split is not None:
@@ -52,138 +51,244 @@ class Fit:
             raise InputError("fit: validation_tail needs a validation_split, the tail's share")
 
 
-def prepare(
-    model: "Model", data: Data, validation: Any, options: Fit
-) -> tuple[Trainer | BatchTrainer, Validator]:
-    x, y, weights = data
-    team = model.learner.team
-    if team.size > 1:
-        team.check_same("arguments", vars(options) | {"validation_data": validation is not None})
-    holds_rows = hasattr(x, "shape") or isinstance(x, str | dict)
-    if (
-        y is None
-        and weights is None
-        and not holds_rows
-        and (callable(x) or isinstance(x, Iterable))
-    ):
-        return from_batches(model, x, validation, options)
-    trainer, scorer = from_arrays(model, data, validation, options)
-    return trainer, lambda: scorer
+class Job(NamedTuple):
+    """What one call of `fit` trains and validates on."""
+
+    source: Source
+    scorer: Scorer | None
+    checksums: tuple[int, int]
+    """Of the rows behind the training scores, and of those behind the validation scores."""
 
 
-def _read(
-    learner: Learner, schema: Schema, data: Data, options: Fit
-) -> tuple[Examples, Schema, bool]:
-    team = learner.team
-    sharded = is_sharded(team, learner.network.backend, data, options.sharded)
-    examples, schema = read_examples(
-        learner.network, learner.recipe.loss, schema, data, team, ALONE if sharded else team
-    )
-    if team.size > 1:
-        team.check_same("data", vars(schema))
-    return examples, schema, sharded
+class _Rows(NamedTuple):
+    """Some rows of the examples. If not `sharded`, all ranks have the same."""
+
+    examples: Examples
+    rows: np.ndarray
+    sharded: bool
+    checksum: int
 
 
-def _triple(name: str, item: Any) -> Data:
-    if not isinstance(item, tuple | list) or len(item) not in (2, 3) or np.isscalar(item[0]):
-        raise InputError(f"{name}: expected (x, y) or (x, y, sample_weight), got {item!r:.60}")
-    return item[0], item[1], item[2] if len(item) == 3 else None
-
-
-def _validator(learner: Learner, schema: Schema, given: Any, options: Fit) -> Scorer | None:
-    if given is None:
-        return None
-    if options.validation_split:
+def prepare(learner: Learner, reader: Reader, data: Data, validation: Any, options: Fit) -> Job:
+    if learner.ranks.size > 1:
+        arguments = vars(options) | {"validation_data": validation is not None}
+        learner.ranks.check_same("arguments", arguments)
+    if validation is not None and options.validation_split:
         raise InputError("fit: got both validation_split and validation_data; give only one")
-    data = _triple("validation_data", given)
-    if all(isinstance(part, tuple) and np.ndim(part[:1]) > 1 for part in given):
-        raise InputError("validation_data: expected (x, y), got batches; concatenate them")
-    try:
-        # Unlike training rows, these may well be the same on ranks that train on shards.
-        examples, _, sharded = _read(learner, schema, data, Fit())
-    except InputError as error:
-        raise InputError(f"validation_data: {error}") from None
-    pad = learner.recipe.separate_rows
-    return Scorer(learner.network, examples, team=learner.team, sharded=sharded, pad=pad)
+    if data.y is None and data.weights is None and _gives_batches(data.x):
+        return _from_batches(learner, reader, data.x, validation, options)
+    return from_arrays(learner, reader, data, validation, options)
 
 
-def _check_largest(weight: float, dtype: str) -> None:
-    """Sums of weights must neither overflow nor round to zero, which would stop all learning."""
-    if not weight:
-        raise InputError(f"sample_weight: every training row has weight 0 in {dtype}; raise some")
-    if not LARGEST[dtype] ** -0.5 < weight < LARGEST[dtype] ** 0.5:
-        raise InputError(f"sample_weight: the largest is {weight:.2g}; divide them all by that")
+def _gives_batches(x: Any) -> bool:
+    holds_rows = hasattr(x, "shape") or isinstance(x, str | dict)
+    return not holds_rows and (callable(x) or isinstance(x, Iterable))
 
 
 def from_arrays(
-    model: "Model", data: Data, validation: Any, options: Fit
-) -> tuple[Trainer, Scorer | None]:
-    learner, network, team = model.learner, model.network, model.learner.team
-    plain, schema, sharded = _read(learner, model.schema, data, options)
-    scorer, rows, held = _validator(learner, schema, validation, options), None, None
+    learner: Learner,
+    reader: Reader,
+    data: Data,
+    validation: Any,
+    options: Fit,
+    divisors: Any = None,
+) -> Job:
+    """With `divisors`, one for each row, a batch's loss is divided by their sum over its items."""
+    network, ranks, loss = learner.network, learner.ranks, learner.recipe.loss
+    training = _read(learner, reader, data, options.sharded)
+    held_out = _read_validation(learner, reader, validation, training.examples)
     if options.validation_split:
-        seed = None if options.validation_tail else network.seed
-        rows, held = split(learner.recipe.loss, plain, options.validation_split, seed)
-    examples = with_class_weights(learner, schema, plain, options.class_weight, rows)
-    if examples.weights is not None:
-        weights = examples.weights if rows is None else examples.weights[rows]
-        _check_largest(max(team.gather("weights", float(weights.max()))), network.forward.dtype)
-    trainer = Trainer(learner, examples, options.batch_size or 32, options.shuffle, rows, sharded)
-    if held is not None:
-        feed = trainer.feed if examples is plain else trainer.feed.with_weights(plain.weights)
-        scorer = Scorer(network, plain, held, feed, team, sharded, pad=learner.recipe.separate_rows)
-    if network.unmeasured or team.size > 1:
-        mine = all_rows(len(plain.y)) if rows is None else rows
-        mine = mine if sharded else np.array_split(mine, team.size)[team.rank]
-        measure(network, lambda: chunks(network, plain, mine), team)
-    model.schema = schema
-    return trainer, scorer
+        training, held_out = _hold_out(learner, training, options)
+    examples, rows, sharded, checksum = training
+    examples = with_class_weights(loss, examples, options.class_weight, ranks, rows)
+    if divisors is not None:
+        examples = examples.with_fields(divisors=reader.weights(divisors, (examples.rows,)))
+    elif "weights" in examples.fields:
+        _check_largest(learner, examples.fields["weights"][rows])
+        totals = ranks.total("weights", weight_totals(loss, examples, rows))
+        examples = _with_mean_weight(examples, totals)
+    _check_validation(learner, held_out)
+    _check_trainable(learner, examples)
+
+    reader.accept(examples)
+    if ranks.size > 1 or network.unmeasured(examples.structure):
+        mine = _my_rows(learner, training)
+        measure(network, loss, lambda: chunks(network, examples, mine), ranks)
+    batch_size = options.batch_size or BATCH_SIZE
+    source = RowSource(learner, examples, rows, batch_size, options.shuffle, sharded, checksum)
+    scorer = _scorer(learner, held_out, source.feed if options.validation_split else None)
+    return Job(source, scorer, (checksum, (held_out or training).checksum))
 
 
-def from_batches(
-    model: "Model", source: Any, validation: Any, options: Fit
-) -> tuple[BatchTrainer, Validator]:
-    learner, network = model.learner, model.network
+def _from_batches(
+    learner: Learner, reader: Reader, given: Any, validation: Any, options: Fit
+) -> Job:
+    network, ranks, loss = learner.network, learner.ranks, learner.recipe.loss
     if options.batch_size or options.validation_split or isinstance(options.class_weight, str):
         raise InputError(
             "fit: batch_size, validation_split and class_weight='balanced' need arrays x and y; "
             "with batches, leave them out, and give validation_data or a dict of weights"
         )
-    if isinstance(source, Iterator) and options.epochs > 1:
+    if isinstance(given, Iterator) and options.epochs > 1:
         raise InputError(
             f"x: an iterator runs out after one epoch of the {options.epochs}; "
             "pass a list, or a function that returns a new iterator"
         )
 
     def start() -> Iterator[Any]:
-        return iter(source() if callable(source) else source)
+        return iter(given() if callable(given) else given)
 
     def read(items: Iterator[Any]) -> Iterator[Examples]:
         for item in items:
-            examples = model._read_batch(_triple("x holds batches when y is missing", item))
-            yield with_class_weights(learner, model.schema, examples, options.class_weight)
+            examples = reader.examples(_as_data("x holds batches when y is missing", item), ranks)
+            yield with_class_weights(loss, examples, options.class_weight, ranks)
+
+    items = start()
+    first = next(read(items), None)
+    if first is None:
+        raise no_batches(learner.variables.progress.epoch)
+    held_out = _read_validation(learner, reader, validation, first)
+    _check_validation(learner, held_out)
+    _check_trainable(learner, first)
+    weighted = "weights" in first.fields
+    # A further pass over an iterator that cannot start again would use it up.
+    restarts = (weighted or network.unmeasured(first.structure)) and start() is not items
+    if not restarts:
+        check_measured(network, first)
+
+    reader.accept(first)
+    if restarts and network.unmeasured(first.structure):
+        measure(network, loss, lambda: read(start()), ranks)
+    totals, known = np.zeros(2), bool(weighted and restarts)
+    if known:
+        mine = sum((weight_totals(loss, batch) for batch in read(start())), totals)
+        totals = ranks.total("weights", mine)
+    begun = [itertools.chain([first], read(items))]
 
     def batches() -> Iterator[Examples]:
-        stream = read(items := start())
-        first = next(stream, None)  # this builds the network
-        if first is None:
-            return
-        if network.unmeasured:
-            if start() is items:  # measuring would use up the only pass
-                network.check_measured()
-            measure(network, lambda: read(start()), learner.team)
-        validator()  # so that bad validation data is refused before the first update
-        yield first
-        yield from stream
+        seen = totals
+        for batch in begun.pop() if begun else read(start()):
+            if not known and "weights" in batch.fields:  # the mean so far must do
+                seen = seen + ranks.total("weights", weight_totals(loss, batch))
+            yield _with_mean_weight(batch, seen) if seen[0] else batch
 
-    validator = functools.cache(lambda: _validator(learner, model.schema, validation, options))
-    return BatchTrainer(learner, batches), validator
+    checksum = held_out.checksum if held_out else 0
+    source = BatchSource(learner, batches, first.structure, checksum)
+    return Job(source, _scorer(learner, held_out, None), (0, checksum))
 
 
-def checksums(model: "Model", data: Data, validation: Any, options: Fit) -> tuple[int, int]:
-    """Of the rows behind the training scores, and of those behind the validation scores."""
-    held = round((options.validation_split or 0) * 2**30) * 2 + options.validation_tail
-    training = 0 if data[1] is None else fingerprint(model.backend, data) ^ held
-    if validation is None:
-        return training, training
-    return training, fingerprint(model.backend, _triple("validation_data", validation))
+def for_one_step(learner: Learner, reader: Reader, data: Data) -> Examples:
+    """A checked batch for `train_step`, which is too small to measure any scaling on."""
+    examples = reader.examples(data, learner.ranks)
+    _check_trainable(learner, examples)
+    check_measured(learner.network, examples)
+    reader.accept(examples)
+    return examples
+
+
+def _check_trainable(learner: Learner, examples: Examples) -> None:
+    """Refuse what would train to a wrong result. A model that has been trained has passed."""
+    network, structure = learner.network, examples.structure
+    if (structure.training_faults or structure.squashed_by) and not learner.variables.loop("step"):
+        check_logits(learner.recipe.loss, structure.squashed_by)
+        if structure.training_faults:
+            raise InputError(structure.training_faults[0])
+    if network.scales_targets and targets.PATH in network.unmeasured(structure):
+        check_target_scaling(learner.recipe.loss, examples)
+
+
+def _read(
+    learner: Learner,
+    reader: Reader,
+    data: Data,
+    sharded: bool | None,
+    beside: Examples | None = None,
+) -> _Rows:
+    ranks, backend = learner.ranks, learner.network.backend
+    sharded = is_sharded(ranks, backend, data, sharded)
+    examples = reader.examples(data, ranks, shared=not sharded, beside=beside)
+    if ranks.size > 1:
+        schema = examples.schema.items()
+        ranks.check_same(
+            "data", {f"{k} of {name}": v for name, f in schema for k, v in vars(f).items()}
+        )
+    checksum = fingerprint(backend, data._replace(x=examples.fields["x"]))
+    return _Rows(examples, all_rows(examples.rows), sharded, ranks.gather("checksums", checksum)[0])
+
+
+def _as_data(name: str, item: Any) -> Data:
+    if not isinstance(item, tuple | list) or len(item) not in (2, 3) or np.isscalar(item[0]):
+        raise InputError(f"{name}: expected (x, y) or (x, y, sample_weight), got {item!r:.60}")
+    return Data(*item)
+
+
+def _read_validation(
+    learner: Learner, reader: Reader, given: Any, training: Examples
+) -> _Rows | None:
+    if given is None:
+        return None
+    data = _as_data("validation_data", given)
+    if all(isinstance(part, tuple) and np.ndim(part[:1]) > 1 for part in given):
+        raise InputError("validation_data: expected (x, y), got batches; concatenate them")
+    try:
+        # Unlike training rows, these may well be the same on ranks that train on shards.
+        return _read(learner, reader, data, None, training)
+    except InputError as error:
+        raise InputError(f"validation_data: {error}") from None
+
+
+def _hold_out(learner: Learner, whole: _Rows, options: Fit) -> tuple[_Rows, _Rows]:
+    assert options.validation_split
+    examples, tail = whole.examples, options.validation_tail
+    labels = row_labels(learner.recipe.loss, examples)
+    seed = None if tail else learner.network.seed
+    kept, held = split(examples.rows, options.validation_split, seed, labels)
+    checksum = whole.checksum ^ (round(options.validation_split * 2**30) << 1 | int(tail))
+    return whole._replace(rows=kept, checksum=checksum), whole._replace(
+        rows=held, checksum=checksum
+    )
+
+
+def _check_validation(learner: Learner, held_out: _Rows | None) -> None:
+    if held_out is None:
+        return
+    mine = weight_totals(learner.recipe.loss, held_out.examples, held_out.rows)
+    if not learner.ranks.total("validation weights", mine)[0]:
+        raise InputError(
+            "fit: every validation row has weight 0, or is all padding or ignored labels, so its "
+            "scores would mean nothing; validate on rows that count"
+        )
+
+
+def _check_largest(learner: Learner, weights: np.ndarray) -> None:
+    """Sums of weights must neither overflow nor round to zero, which would stop all learning."""
+    largest = learner.ranks.reduce("the largest weight", max, float(weights.max()))
+    dtype = learner.network.dtype
+    if not largest:
+        raise InputError(f"sample_weight: every training row has weight 0 in {dtype}; raise some")
+    if not LARGEST[dtype] ** -0.5 < largest < LARGEST[dtype] ** 0.5:
+        raise InputError(f"sample_weight: the largest is {largest:.2g}; divide them all by that")
+
+
+def _with_mean_weight(examples: Examples, totals: np.ndarray) -> Examples:
+    """Have each batch divided by the mean weight of all items.
+
+    Its own weight would undo the weights: a rare, heavy row would fill only its own batch.
+    """
+    mean = totals[0] / max(totals[1], 1)
+    dtype = examples.structure.forward.dtype
+    return examples.with_fields(divisors=np.full(examples.rows, mean, dtype))
+
+
+def _my_rows(learner: Learner, part: _Rows) -> np.ndarray:
+    """This rank's share of the rows."""
+    ranks = learner.ranks
+    if part.sharded or ranks.size == 1:
+        return part.rows
+    return np.array_split(part.rows, ranks.size)[ranks.rank]
+
+
+def _scorer(learner: Learner, held_out: _Rows | None, beside: Feed | None) -> Scorer | None:
+    if held_out is None:
+        return None
+    return Scorer(learner, held_out.examples, _my_rows(learner, held_out), learner.ranks, beside)

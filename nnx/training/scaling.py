@@ -1,109 +1,99 @@
 """Measures the means and deviations that `Standardize` layers and regression targets need."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnx.arrays import Array
-from nnx.data import Examples, take_rows
+from nnx.arrays import Spec, spread
+from nnx.data.convert import take_rows
+from nnx.data.reader import Examples
+from nnx.data.weights import item_weights, product, row_weights
 from nnx.errors import InputError
-from nnx.layers.base import Backward, Layer, Scope
-from nnx.metrics import spread
-from nnx.network import TARGETS, Network
-from nnx.parallel import Team
+from nnx.losses.base import Loss
+from nnx.losses.moments import Moments, merged, moments
+from nnx.runtime import targets
+from nnx.runtime.forward import input_of
+from nnx.runtime.network import Network
+from nnx.runtime.ranks import Ranks
+from nnx.training.proofs import fits_differences
 
-CHUNK_VALUES = 1 << 18
+
+def check_target_scaling(loss: Loss, examples: Examples) -> None:
+    """Refuse a loss or a last layer whose meaning would change with the targets' scale."""
+    structure = examples.structure
+    remedy = "leave out standardize_targets, and bring the targets to a size of about 1 yourself"
+    output = Spec(structure.output_shape, structure.forward.dtype)
+    y = Spec(examples.fields["y"].shape[1:], output.dtype)
+    if not fits_differences(loss, output, y):
+        raise InputError(
+            f"standardize_targets: needs a loss that depends only on output - target and predicts "
+            f"the output itself, and the code of {type(loss).__name__} does not show that; "
+            f"{remedy}, or set shift_invariant = True on the loss if it is so"
+        )
+    if structure.bounded_by:
+        raise InputError(
+            f"standardize_targets: makes targets of either sign and any size, but "
+            f"{structure.bounded_by} limits the output; end the model with Dense, or {remedy}"
+        )
 
 
-class Moments(NamedTuple):
-    """For each column: the mean of `rows` values, and the sum of their squared deviations."""
-
-    rows: int = 0
-    mean: Array = 0.0
-    squares: Array = 0.0
-
-    def merged(self, other: "Moments") -> "Moments":
-        """Chan's formula, which never subtracts two large sums."""
-        rows, gap = self.rows + other.rows, other.mean - self.mean
-        share = other.rows / max(rows, 1)
-        squares = self.squares + other.squares + gap * gap * self.rows * share
-        return Moments(rows, self.mean + gap * share, squares)
+def check_measured(network: Network, examples: Examples) -> None:
+    """Refuse to train while a scaling of inputs or targets has seen no rows."""
+    unmeasured = network.unmeasured(examples.structure)
+    if unmeasured:
+        raise InputError(
+            f"the scaling at {unmeasured} has seen no training rows, and one "
+            "batch is too few; call fit(x, y, epochs=0) first, on all the rows or a sample"
+        )
 
 
 def chunks(network: Network, examples: Examples, rows: np.ndarray) -> Iterator[Examples]:
-    size = max(CHUNK_VALUES // examples.probe.widest, 1)
+    """Those rows of the examples, a few at a time."""
+    size = network.most_rows(examples.structure)
     for start in range(0, len(rows), size):
         chosen = rows[start : start + size]
-        x = take_rows(network.backend, examples.x, chosen)
-        weights = None if examples.weights is None else examples.weights[chosen]
-        yield Examples(x, examples.y[chosen], weights, examples.probe)
+        fields = {
+            name: take_rows(network.backend, x, chosen) for name, x in examples.fields.items()
+        }
+        mask = None if examples.mask is None else examples.mask[chosen]
+        yield examples._replace(fields=fields, mask=mask)
 
 
-def measure(network: Network, batches: Callable[[], Iterable[Examples]], team: Team) -> None:
+def measure(
+    network: Network, loss: Loss | None, batches: Callable[[], Iterable[Examples]], ranks: Ranks
+) -> None:
     """Set each unmeasured scaling, in order, from one pass over the batches of all ranks."""
-    for path in team.gather("scalings", network.unmeasured)[0]:
-        mine = Moments()
-        for batch in batches():
-            values = _counted(network, path, batch)
-            mean = values.sum(axis=0) / max(len(values), 1)
-            mine = mine.merged(Moments(len(values), mean, np.square(values - mean).sum(axis=0)))
-        total = Moments()
-        for moments in team.gather("moments", mine):
-            total = total.merged(moments)
-        dtype, shape = network.forward.dtype, network.variables[f"state/{path}.mean"].shape
-        deviation = np.sqrt(total.squares / max(total.rows, 1))
+    merge = functools.partial(merged, np)
+    for path in ranks.gather("scalings", network.unmeasured(network.need_built()))[0]:
+        nothing = np.zeros(network.weights()[f"{path}.mean"].shape)
+        parts = (_moments(network, loss, path, batch) for batch in batches())
+        mine = functools.reduce(merge, parts, Moments(nothing, nothing, nothing))
+        _, mean, deviation = ranks.reduce("moments", merge, mine)
         # A spread that is only rounding error must not be blown up to size 1.
-        noise = max(np.finfo(dtype).eps / 4, 1e-13) * np.abs(total.mean)
-        scale = np.where(deviation > noise + np.finfo(dtype).tiny, deviation, 1)
-        found = {"mean": total.mean, "scale": scale}
-        found = {name: np.broadcast_to(x, shape) for name, x in found.items()}
-        found["measured"] = np.ones(1)
-        network.assign({f"state/{path}.{name}": x.astype(dtype) for name, x in found.items()})
+        noise = 1e-15 * np.abs(mean) + np.finfo(network.dtype).tiny
+        scale = np.where(deviation > noise, deviation, 1)
+        scaling = {"mean": mean, "scale": scale, "measured": np.ones(1)}
+        network.set_weights({f"{path}.{name}": x for name, x in scaling.items()})
 
 
-def item_weights(network: Network, examples: Examples) -> np.ndarray | None:
-    """The weights of the targets, over their leading axes, with 0 at padded steps."""
-    if not examples.probe.masked:
-        return examples.weights
-    parts = chunks(network, examples, np.arange(len(examples.y)))
-    steps = np.concatenate([_run_to(network, part.x, None)[1] for part in parts])
-    if examples.weights is None:
-        return steps
-    return spread(examples.weights, steps) * spread(steps, examples.weights)
-
-
-def _counted(network: Network, path: str, batch: Examples) -> np.ndarray:
-    """What the scaling at `path` gets, as (items, columns), without padding or weightless rows."""
-    if path == TARGETS:
-        values, weights = batch.y, item_weights(network, batch)
+def _moments(network: Network, loss: Loss | None, path: str, batch: Examples) -> Moments:
+    """Of what the scaling at `path` is given, with the rows' weights and without padding."""
+    if path == targets.PATH:
+        values, weights = batch.fields["y"], item_weights(loss, batch) if loss else None
     else:
-        values, steps = _run_to(network, batch.x, path)
-        padded = steps is not None and steps.shape == values.shape[:-1]
-        weights = steps if padded else np.ones(len(values))
-        if batch.weights is not None:
-            weights = weights * spread(batch.weights.reshape(len(values), -1).any(axis=1), weights)
+        values, mask = _input_of(network, batch, path)
+        weights = product(row_weights(loss, batch) if loss else None, mask)
+    weights = np.broadcast_to(1.0 if weights is None else spread(weights, values), values.shape)
     columns = values.shape[-1] if values.ndim > 1 else 1
-    return (values if weights is None else values[weights > 0]).reshape(-1, columns).astype(float)
+    return moments(np, *(x.reshape(-1, columns).astype(np.float64) for x in (values, weights)))
 
 
-class _Reached(Exception):
-    """Ends a pass early: the later layers need not run."""
-
-
-def _run_to(network: Network, x: Array, path: str | None) -> tuple[np.ndarray, Any]:
-    """The input and the mask of the layer at `path`, or else of the first that marks padding."""
-    backend = network.backend
-
-    def observe(scope: Scope, layer: Layer, x: Array, y: Array, backward: Backward) -> Backward:
-        mask = scope.mask(y)
-        if scope.path == path or (path is None and mask is not None):
-            raise _Reached(backend.to_numpy(x), None if mask is None else backend.to_numpy(mask))
-        return backward
-
-    try:
-        with backend.active():
-            network.forward(backend.xp, network.variables, backend.asarray(x), observe=observe)
-    except _Reached as reached:
-        return reached.args
-    raise InputError(f"layers.{path}: ran in training but not in evaluation, where it is measured")
+def _input_of(network: Network, batch: Examples, path: str) -> tuple[np.ndarray, np.ndarray | None]:
+    backend, weights = network.backend, network.variables.arrays()
+    with backend.active(), np.errstate(all="ignore"):
+        x = backend.asarray(take_rows(backend, batch.fields["x"], slice(None)))
+        values, mask = input_of(
+            batch.structure.forward, backend.xp, weights.params, weights.state, x, path
+        )
+    return backend.to_numpy(values), None if mask is None else backend.to_numpy(mask)

@@ -3,7 +3,7 @@
 import numpy as np
 
 import nnx
-from nnx.state import export_state
+from nnx.model import state_of
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(70, 5))
@@ -28,7 +28,7 @@ def train(model, epochs, *callbacks):
 
 def assert_same_state(first, second):
     """Bit for bit."""
-    first, second = export_state(first), export_state(second)
+    first, second = state_of(first), state_of(second)
     assert first[:2] == second[:2]
     assert first.arrays.keys() == second.arrays.keys()
     for name, array in first.arrays.items():

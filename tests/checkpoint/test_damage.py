@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nnx
-from nnx.checkpoint import file, models
+from nnx.checkpoint import file
 from tests.checkpoint.example import X, assert_same_state, new_model, train
 
 
@@ -93,7 +93,8 @@ def test_any_edit_of_the_description_is_refused_or_gives_a_model_that_runs(saved
 def test_an_array_that_is_missing_extra_or_of_another_shape_or_dtype(saved, data):
     name = data.draw(st.sampled_from(sorted(saved.arrays)))
     array, others = saved.arrays[name], {k: v for k, v in saved.arrays.items() if k != name}
-    wrong = (array[None], np.append(array, array), array.astype(float), array.astype(np.int32))
+    other_float = np.float16 if name.endswith(".mean") else float  # a mean may be either width
+    wrong = (array[None], np.append(array, array), *map(array.astype, (other_float, np.int32)))
     for arrays in (
         others,
         saved.arrays | {f"{name}2": array},
@@ -107,7 +108,7 @@ def test_an_array_that_is_missing_extra_or_of_another_shape_or_dtype(saved, data
 def test_huge_sizes_are_refused_before_anything_is_allocated(images, size):
     conv, dense = (("model", "layers", index, "settings") for index in (0, 3))
     for place, value, message in [
-        ((*dense, "units"), size, "the file has"),
+        ((*dense, "units"), size, "the file has|over the limit"),
         ((*conv, "padding"), size, "over the limit|not describe a usable model"),
         (("model", "input_shape"), [size, size, 1], "over the limit"),
     ]:
@@ -115,7 +116,7 @@ def test_huge_sizes_are_refused_before_anything_is_allocated(images, size):
             pytest.raises(nnx.CheckpointError, match=message),
             pytest.MonkeyPatch.context() as patch,
         ):
-            patch.setattr(models, "restore", lambda *args, **options: pytest.fail("went on"))
+            patch.setattr(nnx.model, "restore", lambda *args, **options: pytest.fail("went on"))
             images.load_edited(place, value)
 
 
@@ -142,7 +143,8 @@ def test_a_header_over_the_limit(saved, size):
 @pytest.mark.parametrize("depth", [100, 100_000])
 def test_a_description_nested_too_deeply(saved, depth, monkeypatch):
     text = json.dumps(saved.description).replace('"seed": 1', f'"seed": {"[" * depth}{"]" * depth}')
-    monkeypatch.setattr(json, "dumps", lambda *args, **options: text)
+    dumps = json.dumps
+    monkeypatch.setattr(json, "dumps", lambda x, **options: text if "model" in x else dumps(x))
     with pytest.raises(nnx.CheckpointError, match=r"nest deeper|not usable JSON"):
         saved.load_edited()
 

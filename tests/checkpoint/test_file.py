@@ -81,7 +81,7 @@ def test_a_write_protected_file_is_not_replaced(path, monkeypatch):
 
 
 def test_a_description_too_large_to_load_is_not_written(path):
-    with pytest.raises(CheckpointError, match="the limit is 8,388,608"):
+    with pytest.raises(CheckpointError, match=f"the limit is {file.MAX_HEADER_BYTES:,}"):
         file.write(path, {"notes": "x" * file.MAX_HEADER_BYTES}, OLD)
     assert read(path)[0] == {"version": "old"}
 
@@ -99,7 +99,7 @@ def test_missing_folders_are_made_and_a_folder_is_not_replaced(tmp_path):
         (lambda path: path.write_bytes(pickle.dumps(OLD)), "not a safetensors file"),
         (lambda path: path.write_bytes(b""), "cut short"),
         (lambda path: save_file(OLD, path), "not saved by nnx.*set_weights"),
-        (lambda path: save_file(OLD, path, {"nnx.format": "2"}), "format '2'.*upgrade nnx"),
+        (lambda path: save_file(OLD, path, {"nnx.format": "3"}), "format '3'.*upgrade nnx"),
     ],
 )
 def test_other_files_are_named_for_what_they_are(path, make, message):

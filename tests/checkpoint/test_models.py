@@ -53,9 +53,9 @@ def test_a_run_saved_in_the_middle_of_an_epoch_goes_on_from_there(path):
     straight, first = new_model(), new_model()
     straight.fit(X, Y, epochs=2, batch_size=14)
     with pytest.raises(KeyboardInterrupt):
-        first.trainer(X, Y, batch_size=14).epoch(tick=interrupt)
+        first.trainer(X, Y, batch_size=14).train(tick=interrupt)
     resumed = reloaded(first, path)
-    assert 0 < resumed.learner.position.batch < 5
+    assert 0 < resumed.network.variables.loop("batch") < 5
     resumed.fit(X, Y, epochs=2, batch_size=14)
     assert_same_state(resumed, straight)
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import nnx
-from nnx.network import prefixed, section
 from nnx.optim.base import descend
+from nnx.runtime.variables import Groups
 from tests.contract.harness import assert_close
 from tests.contract.targets import EAGER, on_every_target, on_every_target_and_dtype
 from tests.training.support import assert_same_weights, blobs, classifier, eager_and_compiled
@@ -27,12 +27,14 @@ def run(target, optimizer, params, grads, dtype, repeat, memory=()):
     """The parameters and the optimizer's state, after some steps with the same gradients."""
 
     def step(xp, state, grads):
-        params, memory = descend(xp, optimizer, grads, section(state, "m"), section(state, "p"))
-        return prefixed("p", params) | prefixed("m", memory), ()
+        old = Groups.from_flat(state)
+        wide = old.optimizer["lr"].dtype
+        params, memory = descend(xp, optimizer, grads, old.optimizer, old.params, wide)
+        return Groups(params, optimizer=memory).flat(), ()
 
     params, grads = ({k: np.array(v, dtype) for k, v in group.items()} for group in (params, grads))
     memory = optimizer.init(params) | {"lr": optimizer.lr} | dict(memory)
-    state = prefixed("p", params) | {f"m/{k}": np.array(v, dtype) for k, v in memory.items()}
+    state = Groups(params, optimizer={k: np.array(v, dtype) for k, v in memory.items()}).flat()
     return target.run(step, state, grads, dtype, repeat)[0]
 
 
@@ -49,7 +51,7 @@ def test_agrees_with_numpy_and_keeps_the_dtype(optimizer, peer, options, target,
 @on_every_target
 def test_adamw_decays_by_the_rate_times_the_decay(target):
     state = run(target, nnx.AdamW(0.5, weight_decay=0.1), {"w": [1]}, {"w": [0]}, "float32", 1)
-    assert state["p/w"] == np.float32(0.95)
+    assert state["params/w"] == np.float32(0.95)
 
 
 @on_every_target
@@ -57,8 +59,8 @@ def test_moments_go_to_zero_rather_than_through_the_subnormals(target):
     tiny = np.finfo(np.float32).smallest_normal
     memory = {"mean/w": [tiny, 1e-3], "square/w": [tiny, 1e-6]}
     state = run(target, nnx.Adam(), {"w": [1, 1]}, {"w": [0, 0]}, "float32", 1, memory)
-    assert (state["m/mean/w"][0], state["m/square/w"][0]) == (0, 0)
-    assert state["m/mean/w"][1] == pytest.approx(9e-4)
+    assert (state["optimizer/mean/w"][0], state["optimizer/square/w"][0]) == (0, 0)
+    assert state["optimizer/mean/w"][1] == pytest.approx(9e-4)
 
 
 SCHEDULES = {

@@ -8,8 +8,8 @@ from scipy import sparse
 from sklearn import neural_network
 
 import nnx.sklearn
+from nnx.data import feed
 from nnx.sklearn import solvers
-from nnx.training import batches
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -103,7 +103,7 @@ def test_poisson_loss():
 
 @pytest.mark.parametrize("solver", ["adam", "lbfgs"])
 def test_sparse_input_is_made_dense_in_parts(solver, monkeypatch):
-    for module in (solvers, batches):
+    for module in (solvers, feed):
         monkeypatch.setattr(module, "STREAM_BYTES", 1500)
     made_dense, toarray = [], sparse.csr_array.toarray
     monkeypatch.setattr(

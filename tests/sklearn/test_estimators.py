@@ -100,12 +100,12 @@ def test_dropout_acts_only_in_training():
 
 
 @pytest.mark.parametrize("class_weight", ["balanced", {"rare": 4.0}])
-def test_class_weights_are_sample_weights(class_weight):
+def test_in_one_batch_class_weights_are_sample_weights(class_weight):
     from sklearn.utils.class_weight import compute_sample_weight
 
     weights = compute_sample_weight(class_weight, LABELS)
-    ours = classifier(class_weight=class_weight).fit(X, LABELS)
-    assert_same_weights(ours, classifier().fit(X, LABELS, weights), 1e-12)
+    ours = classifier(class_weight=class_weight, batch_size=len(X)).fit(X, LABELS)
+    assert_same_weights(ours, classifier(batch_size=len(X)).fit(X, LABELS, weights), 1e-12)
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def shards_that_look_alike():
         alone.fit(*map(np.concatenate, zip(*parts, strict=True)), batch_size=1000)
         assert_agree(shared, alone)
     for same in (x, np.load("shard0.npy", "r")):
-        assert shared.trainer(same, y, batch_size=100).steps == 2
+        assert shared.trainer(same, y, batch_size=100).source.steps == 2
 
 
 def decisions():

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import nnx
-from nnx.training import snapshot
+from nnx.training import recovery
 from tests.training.support import (
     assert_same_weights,
     blobs,
@@ -32,8 +32,8 @@ class BrokenBackward(nnx.Layer):
 
 @eager_and_compiled
 @pytest.mark.parametrize("share", [1e-9, 1e9], ids=["rare-copies", "frequent-copies"])
-def test_divergence_names_its_step_and_leaves_the_last_finite_weights(compile, share, monkeypatch):
-    monkeypatch.setattr(snapshot, "SNAPSHOT_SHARE", share)
+def test_divergence_names_its_step_and_goes_back_to_before_the_blow_up(compile, share, monkeypatch):
+    monkeypatch.setattr(recovery, "SNAPSHOT_SHARE", share)
     model = regressor(optimizer=nnx.SGD(3), compile=compile)
     with pytest.raises(
         nnx.DivergenceError, match=r"diverged at epoch.*lower learning rate"
@@ -50,7 +50,7 @@ def test_divergence_names_its_step_and_leaves_the_last_finite_weights(compile, s
     assert epoch > 0
     assert re.search(rf"epoch {epoch + 1}, batch {batch + 1} \(step {len(past)}\)", str(info.value))
     for path, weights in model.get_weights().items():
-        np.testing.assert_allclose(weights, past[-2][path], 1e-3)
+        np.testing.assert_allclose(weights, past[0][path], 1e-3)
 
     model.lr = 0.05
     assert model.fit(X, Y, epochs=200, batch_size=8)["loss"][-1] < 1

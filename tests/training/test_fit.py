@@ -9,9 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nnx
-from nnx.network import Probe
-from nnx.parallel import Team
-from nnx.training import batches
+from nnx.data import batches, feed
+from nnx.runtime.ranks import Ranks
 from tests.training.support import (
     assert_same_weights,
     blobs,
@@ -112,18 +111,18 @@ def test_a_lone_last_row_joins_the_batch_before_if_a_layer_needs_a_variance():
     st.booleans(),
 )
 def test_ranks_take_every_row_once_in_equally_many_steps(counts, batch_size, sharded, statistics):
-    probe, taken, steps = Probe((), None, [], 1, statistics, not statistics, []), [], set()
+    taken, steps = [], set()
     orders = np.split(np.arange(sum(counts)), np.cumsum(counts)[:-1])
     for rank, order in enumerate(orders):
-        team = Team()
-        team.rank, team.size = rank, len(counts)
-        stretches = batches.plan(
-            counts if sharded else [sum(counts)], batch_size, probe, team, True
-        )
-        rows = batches.arrange(order if sharded else np.arange(sum(counts)), stretches)
-        assert len(rows) == sum(stretch.steps * stretch.rows for stretch in stretches)
+        ranks = Ranks()
+        ranks.rank, ranks.size = rank, len(counts)
+        shards = counts if sharded else [sum(counts)]
+        plan = batches.plan(shards, batch_size, ranks, statistics, lambda: not statistics)
+        arranged = batches.arrange(order if sharded else np.arange(sum(counts)), plan)
+        assert [len(rows) for rows in arranged] == [part.steps * part.rows for part in plan]
+        rows = np.concatenate(arranged)
         taken += rows[rows >= 0].tolist()
-        steps.add(sum(stretch.steps for stretch in stretches))
+        steps.add(sum(part.steps for part in plan))
     assert sorted(taken) == list(range(sum(counts)))
     assert len(steps) == 1
 
@@ -205,7 +204,7 @@ def test_bytes_in_a_read_only_memory_map_are_used_where_they_lie(tmp_path):
     np.save(tmp_path / "x.npy", pixels)
     mapped, plain = np.load(tmp_path / "x.npy", mmap_mode="r"), classifier()
     trainer = (model := classifier()).trainer(mapped, Y)
-    assert np.shares_memory(trainer.feed.tables["x"], mapped)
+    assert np.shares_memory(trainer.source.feed.tables["x"], mapped)
     trainer.epoch()
     plain.fit(pixels.astype(np.float32), Y)
     assert_same_weights(model, plain)
@@ -216,10 +215,10 @@ def test_streamed_data_trains_as_resident_data_does(form, monkeypatch):
     options = {"epochs": 2, "batch_size": 6, "validation_split": 0.3, "class_weight": "balanced"}
     resident, streamed = classifier(), classifier()
     expected = resident.fit(X, Y, **options)
-    monkeypatch.setattr(batches, "STREAM_BYTES", 500)
-    monkeypatch.setattr(batches, "COPY_BYTES", 500)
+    monkeypatch.setattr(feed, "STREAM_BYTES", 500)
+    monkeypatch.setattr(feed, "COPY_BYTES", 500)
     streamed.backend.table_bytes = 1000 if form is np.asarray else None
-    assert streamed.trainer(form(X), Y).feed.streams
+    assert streamed.trainer(form(X), Y).source.feed.streams
     assert streamed.fit(form(X), Y, **options) == expected
     assert_same_weights(resident, streamed)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nnx
-from nnx.training import scaling
+from nnx.backend import Backend
 from tests.training.support import blobs, eager_and_compiled, regressor
 
 UNIT, _ = blobs(50, "float64")
@@ -23,7 +23,7 @@ def standardized(*layers, **options):
 def test_training_equals_that_on_data_scaled_by_scikit_learn(compile, monkeypatch):
     from sklearn.preprocessing import StandardScaler
 
-    monkeypatch.setattr(scaling, "CHUNK_VALUES", 35)
+    monkeypatch.setattr(Backend, "chunk_values", 7 * 512)
     options = {"epochs": 3, "batch_size": 8, "validation_split": 0.2, "validation_tail": True}
     inputs, mean, std = StandardScaler().fit(X[:40]), Y[:40].mean(), Y[:40].std()
     model, plain = standardized(compile=compile), regressor(dtype="float64", compile=False)
@@ -78,8 +78,9 @@ def test_padded_steps_and_weightless_rows_are_left_out_of_the_scalings():
     model.fit(x, y, sample_weight=weights, epochs=0)
     found = model.get_weights()
     for path, values in (("1", x[:5, :3]), ("targets", y[:5, :3])):
-        assert found[f"{path}.mean"] == pytest.approx(values.mean())
-        assert found[f"{path}.scale"] == pytest.approx(values.std())
+        repeated = np.repeat(values, weights[:5], axis=0)
+        assert found[f"{path}.mean"] == pytest.approx(repeated.mean())
+        assert found[f"{path}.scale"] == pytest.approx(repeated.std())
 
 
 def test_a_scaling_that_was_set_by_hand_is_kept():

@@ -1,12 +1,13 @@
 """Traced creation and dtype functions. `device` and `copy` mean nothing in a pure graph."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from nnx.arrays import Shape
 from nnx.compiler import build
-from nnx.compiler.graph import node
+from nnx.compiler.graph import check_size, node
 from nnx.compiler.traced import Traced, as_node, common_dtype
 
 result_type = common_dtype
@@ -21,6 +22,7 @@ def astype(x: Traced, dtype: Any, /, *, copy: Any = None, device: Any = None) ->
 
 
 def full(shape: int | Shape, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Traced:
+    check_size(tuple(shape) if isinstance(shape, Iterable) else (shape,))  # before NumPy fails
     return Traced(build.broadcast(as_node(fill_value, dtype), np.broadcast_shapes(shape)))
 
 

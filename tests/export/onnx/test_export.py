@@ -68,7 +68,7 @@ def test_every_layer(case, tmp_path):
     x, params, state, _ = case.arrays("float32")
     model = nnx.Model([case.layer], input_shape=x.shape[1:], seed=0, compile=False)
     model.set_weights(params | state)
-    x = x.astype("int64" if model.network.forward.takes_ids else "float32")
+    x = x.astype("int64" if model.network.built.ids else "float32")
     np.testing.assert_allclose(exported(model, tmp_path / "a.onnx")(x), model(x), 1e-4, 1e-5)
 
 

@@ -1,0 +1,1 @@
+"""What training minimises, and the other scores that it reports."""

@@ -1,0 +1,118 @@
+"""Code that runs between epochs, and how it keeps its state with the model."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+from nnx.errors import InputError
+from nnx.runtime.progress import CallbackState, Scores
+
+Model: TypeAlias = Any
+"""`nnx.Model`, which lies above this module."""
+
+
+class Callback:
+    """Override any of the three `on_` methods. A function `(model, scores)` stands for `on_epoch`.
+
+    What a callback gives to `store_state` is saved with the model, so that a resumed run goes on
+    with it.
+    """
+
+    fit_stage: ClassVar[int] = 0
+    """Callbacks run by stage: 0 may add scores, 1 watches them, and 2 saves the model."""
+    state_outlasts_fit: ClassVar[bool] = True
+    """If False, the state is dropped when a call of `fit` comes to its end."""
+
+    def on_start(self, model: Model) -> None:
+        """Before the first epoch of a call of `fit`."""
+
+    def on_epoch(self, model: Model, scores: Scores) -> bool | None:
+        """After each epoch and its validation. Return True to stop.
+
+        Numbers that it adds to `scores` reach the later callbacks and the history.
+        """
+        return None
+
+    def on_end(self, model: Model) -> None:
+        """After the last epoch, unless an error ended training."""
+
+    def before_stage(self, model: Model, scores: Scores) -> None:
+        pass  # runs for all callbacks of a stage before the `on_epoch` of any
+
+    def rank_in_stage(self) -> tuple[int, str]:
+        # In the later stages, the order in which callbacks were given makes no difference.
+        return 0, self.state_name() if self.fit_stage else ""
+
+    def state_name(self) -> str:
+        """Tells this callback from others, in this run and in a resumed one."""
+        return type(self).__name__
+
+    def load_state(self, model: Model) -> dict[str, Any]:
+        """What this callback last stored with the model, or an empty dict."""
+        state = model.learner.variables.progress.callbacks.get(_name_in(model, self))
+        return {} if state is None else dict(state.values)
+
+    def store_state(self, model: Model, state: Mapping[str, Any]) -> None:
+        """Keep a dict of numbers, text and NumPy arrays with the model. It is not copied."""
+        variables = model.learner.variables
+        entry = {_name_in(model, self): CallbackState(dict(state), self.state_outlasts_fit)}
+        with variables.lock:
+            progress = variables.progress
+            variables.write(progress=progress._replace(callbacks={**progress.callbacks, **entry}))
+
+
+@dataclass
+class _Function(Callback):
+    function: Callable[[Model, Scores], Any]
+
+    def __post_init__(self) -> None:
+        # With no method in between, the function has returned exactly when `on_epoch` has.
+        self.on_epoch = self.function  # type: ignore[assignment, method-assign]
+
+    def state_name(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
+
+class FitContext(NamedTuple):
+    """What callbacks can know of the call of `fit` that they are in."""
+
+    callbacks: Mapping[str, Callback]
+    checksums: tuple[int, int]
+    """Of the rows behind the training scores, and of those behind the validation scores."""
+    score_names: list[str] | None
+    """None if they are known only after an epoch."""
+
+
+def context_of(model: Model) -> FitContext:
+    """A callback may also be called from a loop of the user's own."""
+    return model.fitter.context or FitContext({}, (0, 0), None)
+
+
+def _name_in(model: Model, callback: Callback) -> str:
+    callbacks = context_of(model).callbacks
+    names = (name for name, other in callbacks.items() if other is callback)
+    return next(names, None) or callback.state_name()
+
+
+def as_callbacks(given: Any) -> list[Callback]:
+    if given is None:
+        return []
+    items = list(given) if isinstance(given, Iterable) else [given]
+    for item in items:
+        if isinstance(item, type) or not (isinstance(item, Callback) or callable(item)):
+            raise InputError(
+                "callbacks: expected objects such as nnx.EarlyStopping() or functions "
+                f"(model, scores), got {item!r}"
+            )
+    return [item if isinstance(item, Callback) else _Function(item) for item in items]
+
+
+def named(callbacks: list[Callback]) -> dict[str, Callback]:
+    """The callbacks in the order in which they run, each under a name of its own."""
+    by_name, uses = {}, Counter[str]()
+    for callback in sorted(callbacks, key=lambda x: (x.fit_stage, x.rank_in_stage())):
+        name = callback.state_name()
+        uses[name] += 1
+        by_name[name if uses[name] == 1 else f"{name} {uses[name]}"] = callback
+    return by_name

@@ -1,0 +1,200 @@
+"""Going back to the weights from before a blow-up, when training has diverged.
+
+NaN comes many steps after the harm was done. So a snapshot of the variables is renewed only while
+the loss is near its usual level, and the steps since then are logged. They repeat exactly, so a
+replay finds the last one whose loss was no higher than usual.
+"""
+
+import math
+import time
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from nnx.arrays import Array, Arrays
+from nnx.errors import DivergenceError
+from nnx.runtime.progress import Progress
+from nnx.runtime.variables import LEARNED, Groups
+from nnx.training.learner import REMEDY, Learner, counters
+from nnx.training.sources import Span
+
+SNAPSHOT_SHARE = 0.01
+"""The share of the training time that may go into snapshots."""
+
+MOST_RISE = 3.0
+"""How far above its usual level the loss may be, as a multiple of that, before it is suspect."""
+
+MOST_LOGGED = 1000
+"""How many chunks with a suspect loss to log before giving up the replay."""
+
+
+class Chunk(NamedTuple):
+    """Steps that are taken in one call, and the progress before them."""
+
+    progress: Progress
+    span: Span
+    first: int
+    steps: int
+
+
+def follow(level: float | None, loss: float) -> float:
+    """The usual level of the loss: a moving average that is slow to rise."""
+    if not level:
+        return loss
+    return min(0.9 * level + 0.1 * loss, level + 0.01 * abs(level))
+
+
+class Recovery:
+    """Watches the steps of one source of batches."""
+
+    def __init__(self, learner: Learner, repeatable: bool) -> None:
+        self._learner, self._variables = learner, learner.variables
+        self._repeatable = repeatable
+        self.level: float | None = None
+        self.suspect = False
+        """Whether the latest loss was far above its usual level."""
+        self._snapshot: Arrays = {}
+        self._layout = -1
+        self._log: list[Chunk] | None = None
+        """The chunks since the snapshot. None if they cannot be replayed."""
+        self._seen: Hashable = None
+        self._seconds_left = 0.0
+        self._suspect_chunks = 0
+        self._start: tuple[Progress, float | None] = Progress(), None
+        """The progress and the level at the snapshot."""
+
+    def _now(self) -> Hashable:
+        return self._variables.edits, self._learner.runs, self._learner.steps
+
+    def is_current(self) -> bool:
+        """Whether all changes since the snapshot were by the steps that it has watched."""
+        return self._seen == self._now()
+
+    def is_due(self) -> bool:
+        return self._seen != self._now() or (self._seconds_left <= 0 and not self.suspect)
+
+    def renew(self) -> None:
+        """Take a snapshot, unless the old one may be the last from before a blow-up."""
+        variables, backend = self._variables, self._variables.backend
+        same_arrays = self._layout == variables.layout
+        if same_arrays and self.is_current():
+            self.check()
+        if same_arrays and self.suspect:
+            self.end_log()
+            self._seen = self._now()
+            return
+        start, arrays = time.perf_counter(), variables.arrays().flat()
+        self._seen, self._layout = None, -1  # in case of Ctrl-C
+        if same_arrays:
+            for name, array in arrays.items():
+                backend.assign(self._snapshot, name, array)
+        else:
+            self._snapshot = {}  # frees the old one first
+            self._snapshot = {name: backend.variable(array) for name, array in arrays.items()}
+        self._start = variables.progress, self.level
+        self._log = [] if self._repeatable else None
+        self._seen, self._layout = self._now(), variables.layout
+        # The check that goes before a snapshot costs about as much again.
+        self._seconds_left = 2 * (time.perf_counter() - start) / SNAPSHOT_SHARE
+
+    def end_log(self) -> None:
+        """Give up the replay, and with it the data, until the next snapshot."""
+        self._log, self._seconds_left = None, 0.0
+
+    def record(self, chunk: Chunk, loss: float | None, seconds: float) -> None:
+        """Note a chunk that was taken, and its mean loss, which is None if it had no items."""
+        self._seen = self._now()
+        self._seconds_left -= seconds
+        if self._log is not None:
+            self._log.append(chunk)
+        if loss is None:
+            return
+        if not math.isfinite(loss):
+            self._go_back()
+        level = self.level
+        self.suspect = bool(level and loss > level + MOST_RISE * abs(level))
+        self.level = follow(level, loss)
+        self._suspect_chunks = self._suspect_chunks + 1 if self.suspect else 0
+        if self._suspect_chunks > MOST_LOGGED:
+            self.end_log()
+
+    def check(self) -> None:
+        """Go back if any weight, on any rank, has become NaN or infinite."""
+        if not self._is_finite():
+            self._go_back()
+
+    def _is_finite(self) -> bool:
+        is_finite = float(self._learner.finite_check({})[0]) == 0
+        if not is_finite:  # a layer or an optimizer may keep an infinity on purpose
+            arrays = self._variables.arrays().flat(LEARNED)
+            is_finite = all(
+                self._all_finite(array) or not self._all_finite(self._snapshot.get(name, array))
+                for name, array in arrays.items()
+            )
+        return all(self._learner.ranks.gather("a check", is_finite))
+
+    def _all_finite(self, array: Array) -> bool:
+        return bool(np.isfinite(self._variables.backend.to_numpy(array)).all())
+
+    def _go_back(self) -> NoReturn:
+        lr = self._variables.progress.lr
+        try:
+            where, good_steps = self._find_blow_up()
+            self._replay(good_steps)
+        finally:
+            self._learner.set_lr(lr)
+            self.suspect, self.level, self._seen = False, None, None
+        raise DivergenceError(
+            f"training diverged at {where}: the loss or the weights became NaN or infinite. "
+            f"The model has gone back to step {self._variables.loop('step')}, from before the "
+            f"loss began to grow. {REMEDY}"
+        )
+
+    def _where(self) -> str:
+        """The step that has just been taken."""
+        variables = self._variables
+        epoch, batch, step = variables.progress.epoch, *map(variables.loop, ("batch", "step"))
+        return f"epoch {epoch + 1}, batch {batch} (step {step})"
+
+    def _find_blow_up(self) -> tuple[str, int]:
+        """Where NaN appears, and how many steps after the snapshot the loss was last usual."""
+        variables, level, good_steps = self._variables, self._start[1], 0
+        if not self._log:
+            return self._where(), 0
+        no_totals = Groups(loop={"totals": np.zeros_like(variables.loop("totals"))})
+        self._restore()
+        for number, chunk in enumerate(self._single_steps()):
+            variables.write(no_totals)
+            chunk.span.take(chunk.first, 1)
+            total, count = variables.loop("totals")[:2].tolist()
+            if count and math.isfinite(total):
+                good_steps = number if not level or total / count <= level else good_steps
+                level = follow(level, total / count)
+            if not (math.isfinite(total) and self._is_finite()):
+                break
+        return self._where(), good_steps
+
+    def _single_steps(self) -> Iterator[Chunk]:
+        for chunk in self._log or ():
+            self._enter(chunk)
+            for step in range(chunk.first, chunk.first + chunk.steps):
+                yield chunk._replace(first=step, steps=1)
+
+    def _replay(self, steps: int) -> None:
+        """Go to `steps` steps after the snapshot."""
+        self._restore()
+        for chunk in self._log or ():
+            self._enter(chunk)
+            if steps:
+                chunk.span.take(chunk.first, min(chunk.steps, steps))
+            if steps < chunk.steps:
+                break
+            steps -= chunk.steps
+
+    def _restore(self) -> None:
+        self._variables.write(Groups.from_flat(self._snapshot), self._start[0])
+
+    def _enter(self, chunk: Chunk) -> None:
+        lr = np.array(chunk.progress.lr, self._learner.network.dtype)
+        self._variables.write(Groups(loop=counters(batch=chunk.first) | {"lr": lr}), chunk.progress)

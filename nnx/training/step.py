@@ -1,0 +1,282 @@
+"""The pure steps that a model runs: gather a batch, go forward, score, go backward, update."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from nnx.arrays import Array, Arrays, Namespace, spread
+from nnx.data.feed import gather
+from nnx.errors import InputError
+from nnx.kernels.primitives import all_reduce, take_in_range
+from nnx.layers.base import is_within
+from nnx.losses.base import Loss
+from nnx.losses.metrics import Metric, Scoreboard, Scored, weighted
+from nnx.optim.base import descend
+from nnx.runtime import targets
+from nnx.runtime.compiled import Results
+from nnx.runtime.forward import Forward, Output
+from nnx.runtime.network import take_carry
+from nnx.runtime.variables import LEARNED, Groups
+from nnx.training.recipe import Recipe
+
+
+class BatchLoss(NamedTuple):
+    """A batch after the forward pass and the loss."""
+
+    output: Output
+    target: Array
+    """As the loss sees it."""
+    total: Array
+    """The weighted sum of the loss over the items."""
+    count: Array
+    """How many items are real: not fillers, padding or ignored labels."""
+    divisor: Array
+    """What turns `total` into the batch's loss."""
+    items_per_row: int
+    gradient: Array
+    """Of each item's loss, at the output."""
+    scored: Scored
+
+
+def batch_loss(
+    xp: Namespace, forward: Forward, loss: Loss, variables: Groups, batch: Arrays, **options: Any
+) -> BatchLoss:
+    """`batch` has the fields `x` and `y`, and may have `weights`, `divisors` and `real`.
+
+    The divisor is the sum over the real items of `divisors`, or else of `weights`, or else of ones.
+    """
+    output = forward(xp, variables.params, variables.state, batch["x"], **options)
+    wide = getattr(xp, forward.wide)
+    in_user_units = targets.unscale(xp, variables.state, output.y)
+    target = loss.target(xp, in_user_units, batch["y"])
+    counted = loss.counted(xp, in_user_units, target)
+    if targets.MEAN in variables.state:
+        target = xp.astype(targets.scale(xp, variables.state, target), output.y.dtype)
+    values, gradient = loss.forward(xp, output.y, target)
+    shape = tuple(output.y.shape)
+    if tuple(gradient.shape) != shape or tuple(values.shape) not in (shape, shape[:-1] or shape):
+        raise InputError(
+            f"{type(loss).__name__}: expected values {shape} or {shape[:-1]} and a gradient "
+            f"{shape}, got {tuple(values.shape)} and {tuple(gradient.shape)}; "
+            "return the loss of each item, not their mean"
+        )
+
+    real = _product(xp, output.y.dtype, batch.get("real"), output.mask, counted)
+    weights = _product(xp, output.y.dtype, batch.get("weights"), real)
+    divisors = weights
+    if "divisors" in batch:
+        divisors = _product(xp, output.y.dtype, batch["divisors"], real)
+    return BatchLoss(
+        output,
+        target,
+        total=xp.sum(weighted(xp, values, weights)),
+        count=_sum_over_items(xp, real, values),
+        divisor=_sum_over_items(xp, divisors, values),
+        items_per_row=math.prod(values.shape[1:]),
+        gradient=gradient,
+        scored=Scored(xp, loss, in_user_units, batch["y"], weights, wide),
+    )
+
+
+def _product(xp: Namespace, dtype: Any, *factors: Array | None) -> Array | None:
+    """Of arrays that each cover some leading axes of the output. None stands for ones."""
+    result = None
+    for factor in factors:
+        if factor is not None:
+            factor = xp.astype(factor, dtype)
+            result = factor if result is None else spread(result, factor) * spread(factor, result)
+    return result
+
+
+def _sum_over_items(xp: Namespace, leading: Array | None, values: Array) -> Array:
+    items = math.prod(values.shape)
+    if leading is None:
+        return xp.full((), items, dtype=values.dtype, device=values.device)
+    return xp.sum(leading) * (items // math.prod(leading.shape))
+
+
+class Gradients(NamedTuple):
+    loss: Array
+    count: Array
+    """The real items of the whole batch, over all processes."""
+    grads: Arrays
+    batch: BatchLoss
+
+
+def differentiate(
+    xp: Namespace,
+    forward: Forward,
+    recipe: Recipe,
+    variables: Groups,
+    fields: Arrays,
+    **options: Any,
+) -> Gradients:
+    """The loss of a batch in training mode, with the penalty, and its gradients."""
+    loop, frozen = variables.loop, recipe.frozen
+    sum_over_processes = _all_reduce(xp, recipe.group, fields.get("real"))
+    zero_one = xp.arange(2, dtype=xp.int32, device=loop["seed"].device)
+    batch = batch_loss(
+        xp,
+        forward,
+        recipe.loss,
+        variables,
+        fields,
+        training=True,
+        frozen=frozen,
+        key=loop["seed"] + zero_one * xp.astype(loop["step"], xp.int32),
+        first_row=loop["first_row"] if sum_over_processes else 0,
+        sum_over_processes=sum_over_processes,
+        **options,
+    )
+    total, count, weights = batch.total, batch.count, batch.scored.weights
+    # Alone, the divisor goes in at the output, where the array is small.
+    # Processes only learn it together with the sum of their gradients.
+    scale = 1.0 if sum_over_processes else _inverse(xp, batch.divisor)
+    if weights is None:
+        batch.output.backward(batch.gradient * scale)
+    else:
+        batch.output.backward(weighted(xp, batch.gradient, weights * scale))
+    grads = _trained(batch.output.shared.grads, frozen)
+    unreached = [path for path in _trained(variables.params, frozen) if path not in grads]
+    if unreached:
+        raise InputError(
+            f"{unreached} got no gradient, and would never learn; see that each backward pass "
+            "calls add_grad and returns the gradient of its input, or freeze these weights"
+        )
+    if sum_over_processes:
+        parts = [*grads.values(), total, count, batch.divisor]
+        flat = sum_over_processes(xp.concat([xp.reshape(x, (-1,)) for x in parts]))
+        *summed, total, count, divisor = _split(xp, flat, parts)
+        scale = _inverse(xp, divisor)
+        grads = {path: grad * scale for path, grad in zip(grads, summed, strict=True)}
+    loss = total * scale
+    if recipe.penalty is not None:
+        strength = loop["penalty"]
+        if recipe.penalty.per_row:
+            strength = strength * scale * batch.items_per_row
+        trained = {path: variables.params[path] for path in grads}
+        penalty, penalty_grads = recipe.penalty.forward(xp, trained, strength)
+        loss = loss + penalty
+        grads |= {path: grads[path] + grad for path, grad in penalty_grads.items()}
+    return Gradients(loss, count, grads, batch)
+
+
+def _trained(arrays: Arrays, frozen: tuple[str, ...]) -> Arrays:
+    return {path: x for path, x in arrays.items() if not is_within(path, frozen)}
+
+
+def _split(xp: Namespace, flat: Array, like: list[Array]) -> list[Array]:
+    edges = itertools.accumulate((math.prod(x.shape) for x in like), initial=0)
+    pieces = zip(itertools.pairwise(edges), like, strict=True)
+    return [xp.reshape(flat[start:stop], x.shape) for (start, stop), x in pieces]
+
+
+def _inverse(xp: Namespace, divisor: Array) -> Array:
+    """A batch with no weight, or too little to divide by, has loss 0 and gradient 0."""
+    return xp.where(divisor > float(xp.finfo(divisor.dtype).smallest_normal), 1 / divisor, 0.0)
+
+
+def _all_reduce(xp: Namespace, group: Any, real: Array | None) -> Callable[[Array], Array] | None:
+    if group is None:
+        return None
+    if real is None:
+        return lambda x: all_reduce(xp, x, group)
+    # A process with no row of this batch still takes part, on a filler, and adds zeros.
+    return lambda x: all_reduce(xp, xp.where(real[0], x, 0.0), group)
+
+
+def update(xp: Namespace, recipe: Recipe, variables: Groups, gradients: Gradients) -> Groups:
+    """The variables that the optimizer and the layers change in one step."""
+    optimizer, loop = recipe.optimizer, variables.loop
+    assert optimizer is not None
+    lr = loop["lr"]
+    if optimizer.schedule is not None:
+        lr = lr * optimizer.schedule(xp, xp.astype(loop["step"] - loop["schedule_start"], lr.dtype))
+    state = variables.optimizer | {"lr": lr}
+    wide = gradients.batch.scored.wide
+    params, state = descend(xp, optimizer, gradients.grads, state, variables.params, wide)
+    state.pop("lr", None)
+    layer_state = _trained(gradients.batch.output.shared.new_state, recipe.frozen)
+    return Groups(params, layer_state, state, {"step": loop["step"] + 1})
+
+
+def epoch_step(
+    xp: Namespace, variables: Groups, batch: Arrays, forward: Forward, recipe: Recipe
+) -> Results:
+    """One update that counts towards an epoch: it moves `loop/batch` on, and adds to the totals."""
+    gradients = differentiate(xp, forward, recipe, variables, batch)
+    scored, loop = gradients.batch.scored, variables.loop
+    board = _scoreboard(recipe.metrics, scored)
+    loss, count = (xp.astype(x, scored.wide) for x in (gradients.loss, gradients.count))
+    earlier = xp.where(loop["batch"] > 0, loop["totals"], 0.0)
+    totals = board.merged(xp, earlier, board.totals(scored, loss * count, count))
+    changed = update(xp, recipe, variables, gradients)
+    changed.loop.update(batch=loop["batch"] + 1, totals=totals)
+    return changed, ()
+
+
+def table_step(
+    xp: Namespace,
+    variables: Groups,
+    tables: Arrays,
+    rows: int,
+    has_fillers: bool,
+    forward: Forward,
+    recipe: Recipe,
+) -> Results:
+    """`epoch_step` on the next `rows` entries of `order`. It repeats with no help from Python."""
+    order, loop = tables.pop("order"), variables.loop
+    start = (loop["batch"] - loop["order_start"]) * rows
+    places = start + xp.arange(rows, dtype=start.dtype, device=start.device)
+    batch = gather(xp, tables, take_in_range(xp, order, places, 0), has_fillers)
+    return epoch_step(xp, variables, batch, forward, recipe)
+
+
+def single_step(
+    xp: Namespace,
+    variables: Groups,
+    batch: Arrays,
+    max_steps: int | None,
+    streaming: bool,
+    forward: Forward,
+    recipe: Recipe,
+) -> Results:
+    """One update, unless the loss is not finite. Gives the loss, then any stream's new carry."""
+    carry = take_carry(batch)
+    options = {"carry": carry, "max_steps": max_steps} if streaming else {}
+    gradients = differentiate(xp, forward, recipe, variables, batch, **options)
+    finite, before = xp.isfinite(gradients.loss), variables.flat()
+    changed = update(xp, recipe, variables, gradients).flat()
+    changed = {name: xp.where(finite, x, before[name]) for name, x in changed.items()}
+    new_carry = gradients.batch.output.shared.new_carry
+    return Groups.from_flat(changed), (gradients.loss, *(new_carry[path] for path in carry))
+
+
+def gradient_step(
+    xp: Namespace, variables: Groups, batch: Arrays, forward: Forward, recipe: Recipe
+) -> Results:
+    """The loss, then the gradient of each parameter that is trained, in the order of the paths."""
+    loss, _, grads, _ = differentiate(xp, forward, recipe, variables, batch)
+    return Groups(), (loss, *(grads[path] for path in sorted(grads)))
+
+
+def score_step(
+    xp: Namespace, variables: Groups, tables: Arrays, forward: Forward, recipe: Recipe
+) -> Results:
+    """The totals of the loss and the metrics over the given `rows`, in evaluation mode."""
+    rows = tables.pop("rows")
+    batch = batch_loss(xp, forward, recipe.loss, variables, gather(xp, tables, rows, True))
+    board = _scoreboard(recipe.test_metrics, batch.scored)
+    return Groups(), (board.totals(batch.scored, batch.total, batch.divisor),)
+
+
+def _scoreboard(metrics: tuple[Metric, ...], scored: Scored) -> Scoreboard:
+    return Scoreboard(metrics, scored.output.shape[-1] if scored.output.ndim > 1 else 1)
+
+
+def finite_check(xp: Namespace, variables: Groups, inputs: Arrays) -> Results:
+    """0 if all that training has learnt is finite, and otherwise NaN."""
+    arrays = [x for x in variables.flat(LEARNED).values() if xp.isdtype(x.dtype, "real floating")]
+    flat = [xp.reshape(x, (-1,)) for x in arrays]  # so that arrays of one size share their code
+    return Groups(), (sum(xp.sum(x - x) for x in flat),)

@@ -1,0 +1,3 @@
+"""The release of nnx."""
+
+VERSION = "0.2.0"
