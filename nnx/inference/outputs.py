@@ -43,7 +43,7 @@ class RowFunction:
     def __call__(self, x: Array, structure: Structure, finish: Finish = None) -> Array:
         """`finish` of the results for checked `x`: on the device if `x` is, or else on the host."""
         backend, rows = self._backend, x.shape[0]
-        spec = self._specs.get((x.shape, x.dtype)) or self._chunk_spec(x, structure)
+        spec = self._specs.get((type(x), x.shape, x.dtype)) or self._chunk_spec(x, structure)
         run, size = self.compiled.run_for({"x": spec}, True), spec.shape[0]
         if isinstance(x, np.ndarray) and rows <= size:
             return self._on_host(run, spec, x, finish)
@@ -60,7 +60,7 @@ class RowFunction:
         most = self._network.most_rows(structure, self.passes(structure))
         given = self._backend.spec(x).dtype if self._backend.owns(x) else x.dtype.name
         spec = Spec((bucket(x.shape[0], most), *x.shape[1:]), structure.input_dtype(given))
-        return self._specs.keep((x.shape, x.dtype), spec)
+        return self._specs.keep((type(x), x.shape, x.dtype), spec)
 
     def _on_host(self, run: Run, spec: Spec, x: np.ndarray, finish: Finish) -> np.ndarray:
         backend, count, size = self._backend, len(x), spec.shape[0]

@@ -22,7 +22,7 @@ _dtype_name = functools.lru_cache(maxsize=None, typed=True)(dtype_name)
 class Cache(dict):
     """Forgets its oldest entries."""
 
-    def keep(self, key: Hashable, value: Any) -> Any:
+    def keep(self, key: Any, value: Any) -> Any:
         self[key] = value
         for old in list(self)[:-MOST_CACHED]:
             self.pop(old, None)

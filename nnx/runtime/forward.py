@@ -8,8 +8,8 @@ from nnx.arrays import Array, Arrays, Namespace, Shape
 from nnx.errors import InputError
 from nnx.layers.base import Backward, Layer, Pass, Scope
 from nnx.layers.containers import chain
-from nnx.runtime.provenance import Answers, TracedProvenance
-from nnx.runtime.recording import Recorder
+from nnx.runtime.analysis.provenance import Answers, TracedProvenance
+from nnx.runtime.analysis.recording import Recorder
 
 
 class Output(NamedTuple):

@@ -41,7 +41,7 @@ class Network:
         self.built: Structure | None = None
         """The structure that the weights were made for."""
         self._structures = Cache()
-        self._unmeasured: tuple[int, list[str]] = (-1, [])
+        self._all_measured = False
 
     def need_built(self) -> Structure:
         if self.built is None:
@@ -137,6 +137,9 @@ class Network:
             if dtype != backend.spec(current.state[targets.MEAN]).dtype:
                 replaced.state.update(scaling)
         self.variables.write(new, remove=replaced)
+        if any(path.endswith(".measured") for path in values):
+            self._all_measured = False
+            self.unmeasured(self.need_built())  # now, so that no step waits for the device to say
 
     def scalings(self, structure: Structure) -> list[str]:
         """The paths of the scalings of inputs and targets, in the order of measuring them."""
@@ -147,17 +150,20 @@ class Network:
         paths = self.scalings(structure)
         if not paths or self.built is None:
             return paths
-        edits, unmeasured = self._unmeasured
-        if edits != self.variables.edits:
-            edits, state = self.variables.edits, self.variables.arrays().state
-            unmeasured = [x for x in paths if not self.backend.to_numpy(state[f"{x}.measured"])[0]]
-            self._unmeasured = edits, unmeasured
-        return unmeasured
+        if self._all_measured:
+            return []
+        state = self.variables.arrays().state
+        paths = [path for path in paths if not self.backend.to_numpy(state[f"{path}.measured"])[0]]
+        self._all_measured = not paths
+        return paths
 
     def most_rows(self, structure: Structure, passes: int = 1) -> int:
         """How many rows to evaluate at a time, if each takes `passes` through the layers."""
         in_cache = self.backend.chunk_values // max(passes * structure.widest, 512)
-        in_memory = self.backend.chunk_bytes // max(passes * structure.row_bytes, 1)
+        most_values = self.backend.chunk_bytes // 64
+        if in_cache * passes * structure.largest <= most_values:  # too little to be worth planning
+            return max(in_cache, 1)
+        in_memory = self.backend.chunk_bytes // (passes * structure.row_bytes)
         return max(min(in_cache, in_memory), 1)
 
     def compiled(self, function: Function, groups: Collection[str] = WEIGHTS) -> Compiled:

@@ -21,11 +21,12 @@ from nnx.compiler.graph import Graph, walk
 from nnx.compiler.traced import Traced, as_node
 from nnx.errors import InputError
 from nnx.layers.base import Layer, Variable
-from nnx.runtime import outputs, padding, streams
+from nnx.runtime.analysis import outputs, padding, streams
+from nnx.runtime.analysis.provenance import COMPUTED, Answers, Copies
+from nnx.runtime.analysis.recording import Recorder, Recording
+from nnx.runtime.analysis.rows import ROW_COUNTS, keeps_rows_apart, trains_rows_apart
+from nnx.runtime.compiled import Cache
 from nnx.runtime.forward import Forward
-from nnx.runtime.provenance import COMPUTED, Answers, Copies
-from nnx.runtime.recording import Recorder, Recording
-from nnx.runtime.rows import ROW_COUNTS, keeps_rows_apart, trains_rows_apart
 
 __all__ = ["Call", "Structure", "Variable", "analyse", "keeps_rows_apart"]
 
@@ -192,15 +193,28 @@ class Structure:
         return np.concatenate([self._mask_of(chunk) for chunk in chunks])
 
     def _mask_of(self, x: np.ndarray) -> np.ndarray:
-        trace = self._recorder.trace(x.shape)
-        if trace.error is None:
-            given, mask = as_node(trace.x), as_node(trace.mask)
-            if all(n is given for n in walk([mask]) if n.op == "input"):
-                # Ids are only compared and moved, so they need not be rounded to floats.
-                values = x if self.ids is not None else x.astype(self.forward.dtype)
-                return evaluate(np, Graph((), (given,), (), (mask,)), (), [values])[1][0]
-        # A `Masking` after an `Embedding` reads weights, but any others find the same padding.
-        return self._backend.to_numpy(self._recorder.run(self._backend, x).mask)
+        graph = self._mask_graph(len(x))
+        if graph is None:
+            # A `Masking` after an `Embedding` reads weights, but any others find the same padding.
+            return self._backend.to_numpy(self._recorder.run(self._backend, x).mask)
+        # Ids are only compared and moved, so they need not be rounded to floats.
+        values = x if self.ids is not None else x.astype(self.forward.dtype)
+        return evaluate(np, graph, (), [values])[1][0]
+
+    def _mask_graph(self, rows: int) -> Graph | None:
+        """The output's mask as a function of the input alone, if it is one."""
+        if rows not in self._mask_graphs:
+            trace, graph = self._recorder.trace((rows, *self.row_shape)), None
+            if trace.error is None:
+                given, mask = as_node(trace.x), as_node(trace.mask)
+                if all(x is given for x in walk([mask]) if x.op == "input"):
+                    graph = Graph((), (given,), (), (mask,))
+            self._mask_graphs.keep(rows, graph)
+        return self._mask_graphs[rows]
+
+    @cached_property
+    def _mask_graphs(self) -> Cache:
+        return Cache()
 
     @cached_property
     def widest(self) -> int:

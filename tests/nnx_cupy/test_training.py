@@ -163,7 +163,8 @@ def test_an_mnist_step_is_one_graph_of_at_most_20_launches(emulated, machine, mo
         for _ in range(repeat):
             machine.counts.clear()
             outputs = call(run, *inputs)
-            calls.append(machine.counts.copy())
+            if inputs:  # and so not the check that the weights are finite
+                calls.append(machine.counts.copy())
         return outputs
 
     monkeypatch.setattr(CudaRun, "__call__", counted)

@@ -16,7 +16,7 @@ from nnx.compiler.evaluate import evaluate
 from nnx.compiler.graph import Graph, Node, walk, without_reshape
 from nnx.compiler.traced import as_node
 from nnx.layers.declarations import Provenance
-from nnx.runtime.recording import GraphProvenance, Question, Questions, Recording
+from nnx.runtime.analysis.recording import GraphProvenance, Question, Questions, Recording
 
 COMPUTED = -1
 """In place of a column of the input, for a value that is no copy of one."""

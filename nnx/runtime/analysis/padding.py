@@ -6,9 +6,9 @@ from nnx.compiler.axes import MIXED, Axes, axis_of, follow
 from nnx.compiler.graph import Node, dependents, walk, without_reshape
 from nnx.compiler.traced import as_node
 from nnx.layers.declarations import Inheritance
-from nnx.runtime.provenance import Copies, without_broadcast
-from nnx.runtime.recording import LayerCall, Recording, with_reshaped
-from nnx.runtime.rows import constants
+from nnx.runtime.analysis.provenance import Copies, without_broadcast
+from nnx.runtime.analysis.recording import LayerCall, Recording, with_reshaped
+from nnx.runtime.analysis.rows import constants
 
 MIXES_PADDING = (
     "mixes or moves the steps of a padded sequence, or depends on their positions, so the padding "

@@ -8,7 +8,7 @@ from nnx.compiler.axes import axis_of, follow
 from nnx.compiler.graph import Node, walk
 from nnx.compiler.ops import is_float
 from nnx.compiler.traced import as_node
-from nnx.runtime.recording import Recording, placeholder
+from nnx.runtime.analysis.recording import Recording, placeholder
 
 ROW_COUNTS = (2, 7)
 """A constant that differs between traces at these batch sizes depends on the number of rows."""

@@ -8,7 +8,7 @@ from nnx.compiler import namespace as tracing
 from nnx.compiler.graph import Node, dependents, walk
 from nnx.compiler.traced import Traced, as_node
 from nnx.kernels.activations import sigmoid, softmax
-from nnx.runtime.recording import Recording
+from nnx.runtime.analysis.recording import Recording
 
 SQUASHING = {"Softmax": softmax, "Sigmoid": sigmoid}
 

@@ -10,8 +10,8 @@ from nnx.compiler.graph import Node, walk, without_reshape
 from nnx.compiler.traced import as_node
 from nnx.errors import InputError
 from nnx.layers.base import is_within
-from nnx.runtime.recording import LayerCall, Recording, with_reshaped
-from nnx.runtime.rows import constants
+from nnx.runtime.analysis.recording import LayerCall, Recording, with_reshaped
+from nnx.runtime.analysis.rows import constants
 
 
 def check_streams(longer: Recording, shorter: Recording) -> None:

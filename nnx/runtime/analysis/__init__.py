@@ -1,0 +1,1 @@
+"""What the traced graph proves about layers. `nnx.runtime.structure` gathers the results."""
