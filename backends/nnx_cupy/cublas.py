@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nnx.errors import BackendError
-from nnx_cupy.products import Gemm
+from nnx_cupy.products import Gemm, Matrix
 
 WORKSPACE_BYTES = 32 << 20
 """What the cuBLAS manual recommends for Hopper; earlier GPUs need less."""
@@ -27,27 +27,20 @@ class CublasError(BackendError):
     status: int
 
 
-def _gemm_signature(batched: bool) -> list[Any]:
-    matrix = [c_void_p, c_int, c_int, *[c_longlong] * batched]  # address, type, leading, stride
-    sizes = [c_int] * 5  # two transpose flags, m, n, k
-    return [
-        c_void_p,
-        *sizes,
-        c_void_p,
-        *matrix,
-        *matrix,
-        c_void_p,
-        *matrix,
-        *[c_int] * (2 + batched),
-    ]
-
+SIZES = [c_int] * 5  # two transpose flags, m, n, k
+MATRIX = [c_void_p, c_int, c_int]  # address, type, leading dimension
+MATRICES = [*MATRIX, c_longlong]  # and the stride of the batch
+SCALAR = c_void_p
 
 SIGNATURES = {
     "cublasCreate_v2": [c_void_p],
     "cublasSetStream_v2": [c_void_p, c_void_p],
     "cublasSetWorkspace_v2": [c_void_p, c_void_p, c_size_t],
-    "cublasGemmEx": _gemm_signature(batched=False),
-    "cublasGemmStridedBatchedEx": _gemm_signature(batched=True),
+    "cublasGemmEx": [c_void_p, *SIZES, SCALAR, *MATRIX, *MATRIX, SCALAR, *MATRIX, c_int, c_int],
+    "cublasGemmStridedBatchedEx": [
+        *(c_void_p, *SIZES, SCALAR, *MATRICES, *MATRICES, SCALAR, *MATRICES),
+        *(c_int, c_int, c_int),  # batch count, compute type, algorithm
+    ],
 }
 
 
@@ -97,21 +90,19 @@ class Cublas:
             _call("cublasSetWorkspace_v2", self._handle, self._workspace.data.ptr, WORKSPACE_BYTES)
             self._stream = stream
         batched, itemsize = gemm.batch > 1, np.dtype(gemm.dtype).itemsize
-        a, b, c = (
-            [
-                addresses[matrix.arg] + matrix.offset * itemsize,
-                DATA_TYPES[gemm.dtype],
-                matrix.leading,
-                *[matrix.batch_stride] * batched,
-            ]
-            for matrix in (gemm.a, gemm.b, gemm.c)
-        )
+
+        def operand(matrix: Matrix) -> list[int]:
+            address = addresses[matrix.arg] + matrix.offset * itemsize
+            arguments = [address, DATA_TYPES[gemm.dtype], matrix.leading]
+            return [*arguments, matrix.batch_stride] if batched else arguments
+
+        batch_count = [gemm.batch] if batched else []
         compute = {"float16": "float32", "float32": precision, "float64": "float64"}[gemm.dtype]
         scalar = ctypes.c_double if compute == "float64" else ctypes.c_float
         one, zero = ctypes.byref(scalar(1)), ctypes.byref(scalar(0))
         _call(
             "cublasGemmStridedBatchedEx" if batched else "cublasGemmEx",
             *(self._handle, gemm.a.transposed, gemm.b.transposed, gemm.m, gemm.n, gemm.k),
-            *(one, *a, *b, zero, *c, *[gemm.batch] * batched),
-            *(COMPUTE_TYPES[compute], DEFAULT_ALGORITHM),
+            *(one, *operand(gemm.a), *operand(gemm.b), zero, *operand(gemm.c)),
+            *(*batch_count, COMPUTE_TYPES[compute], DEFAULT_ALGORITHM),
         )

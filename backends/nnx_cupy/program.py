@@ -22,7 +22,7 @@ from nnx_cupy.limits import THREADS
 from nnx_cupy.memory import with_room
 from nnx_cupy.replay import Replay, Work
 
-REMEMBERED_REPLAYS = 4
+CACHED_REPLAYS = 4
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class CudaRun:
     """Owns every array, other than state, inputs and scratch, that its graphs point to.
 
     A graph holds bare addresses. So each call looks up the graph for the addresses that its
-    arrays have now, and small arrays pass through buffers of our own to keep those the same.
+    arrays have now, and small arrays are staged in buffers of our own to keep those the same.
     """
 
     def __init__(self, program: CudaProgram, state: Arrays, fixed: Arrays) -> None:
@@ -66,9 +66,9 @@ class CudaRun:
         self._captures = code.launch_count > 1 or code.graph.updates != code.graph.state
         if self._captures:
             inputs = zip(program.inputs, code.plan.inputs, strict=True)
-            passing = [x for name, x in inputs if name not in fixed and x.shape[:1] != (ANY_ROWS,)]
-            self._own |= {buffer: _allocate(buffer) for buffer in (*passing, *code.plan.outputs)}
-        self._rehearsed = not self._captures
+            staged = [x for name, x in inputs if name not in fixed and x.shape[:1] != (ANY_ROWS,)]
+            self._own |= {buffer: _allocate(buffer) for buffer in (*staged, *code.plan.outputs)}
+        self._warmed_up = not self._captures
         program.gpu.wait_before_freeing(self)
 
     def __call__(self, *inputs: Array, repeat: int = 1) -> tuple[Array, ...]:
@@ -91,7 +91,7 @@ class CudaRun:
         return outputs
 
     def _arguments(self, given: Arrays) -> dict[Buffer, Array]:
-        """The arrays of the state and the inputs, once those that pass through ours are there."""
+        """The arrays of the state and the inputs, apart from those that it copies into ours."""
         plan, program, arrays = self._code.plan, self._program, {}
         for buffer, (name, spec) in zip(plan.state, program.state.items(), strict=True):
             arrays[buffer] = self._state[name]
@@ -115,20 +115,20 @@ class CudaRun:
                 for buffer, start in self._code.layout.offsets.items()
             }
             work = list(self._work(self._code.actions, self._own | scratch | arrays, ()))
-            self._rehearse(work)
+            self._warm_up(work)
             replay = Replay(work, self._program.gpu.capture if self._captures else None)
         replays[key] = replay
-        if len(replays) > REMEMBERED_REPLAYS:
+        if len(replays) > CACHED_REPLAYS:
             del replays[next(iter(replays))]
         return replay
 
-    def _rehearse(self, work: Sequence[Work]) -> None:
+    def _warm_up(self, work: Sequence[Work]) -> None:
         """Have cuBLAS load its kernels now, or memory could run out halfway through a step."""
-        if not self._rehearsed:
+        if not self._warmed_up:
             for piece in work:
                 if piece.spare_product:
                     piece.enqueue()
-            self._rehearsed = True
+            self._warmed_up = True
 
     def _work(
         self, actions: Sequence[Any], arrays: Mapping[Buffer, Array], passes: tuple[int, ...]
@@ -143,11 +143,11 @@ class CudaRun:
                 yield Work(functools.partial(action.group, flat), collective=True)
             else:
                 addresses = tuple(_address(ref, arrays, passes) for ref in action.refs)
-                spare = isinstance(action, Product) and self._is_spare(action)
+                spare = isinstance(action, Product) and self._writes_scratch(action)
                 yield Work(self._launcher(action, addresses), spare_product=spare)
 
-    def _is_spare(self, product: Product) -> bool:
-        """Whether its result goes where nothing outlasts a step."""
+    def _writes_scratch(self, product: Product) -> bool:
+        """Whether its result goes to a buffer that holds nothing between steps."""
         result = product.refs[product.gemm.c.arg].buffer
         return result in self._own or result in self._code.layout.offsets
 

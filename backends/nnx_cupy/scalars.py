@@ -53,7 +53,7 @@ def constant(value: float, dtype: str) -> str:
         # The least int64 has no literal, and the greatest uint64 needs a suffix.
         return f"{dtype}({value})" if abs(value) < 2**63 else f"{dtype}({value % 2**64}ull)"
     if math.isfinite(value):
-        return repr(float(value)) + "f" * (dtype != "float64")
+        return repr(float(value)) + _suffix(dtype)
     (bits,) = struct.unpack("I", struct.pack("f", value))
     return f"__uint_as_float({bits:#x}u)"
 
@@ -89,4 +89,9 @@ def operation(op: str, dtype: str, args: Sequence[str]) -> str:
 
 def function(name: str, dtype: str, args: Sequence[str]) -> str:
     """A call of the C maths library."""
-    return f"{name}{'f' * (dtype != 'float64')}({', '.join(args)})"
+    return f"{name}{_suffix(dtype)}({', '.join(args)})"
+
+
+def _suffix(dtype: str) -> str:
+    """What C adds to a literal or a function's name for single precision."""
+    return "" if dtype == "float64" else "f"

@@ -8,6 +8,7 @@ additions does not depend on the number of threads.
 from nnx.compiler.blocking import Blocking
 from nnx.compiler.graph import Graph, Node
 from nnx.compiler.rewrite import rewrite
+from nnx_numpy.arrays import floor_power_of_two
 
 BLOCKING = Blocking(
     longest_reduction=4096,
@@ -44,7 +45,7 @@ def _product(x: Node) -> Node:
     over_rows = b.op != "permute" and (a.op == "permute" or b.size >= max(LARGE_MATRIX, a.size))
     if len(x.shape) > 2 or not over_rows or x.size * a.shape[1] < SMALLEST_PRODUCT:
         return x
-    count = _blocks(a.shape[1], most=(a.size + b.size) // (4 * x.size))
+    count = _block_count(a.shape[1], most=(a.size + b.size) // (4 * x.size))
     return BLOCKING.split_product(x, a.shape[1] // count) if count > 1 else x
 
 
@@ -53,10 +54,10 @@ def _sum(x: Node) -> Node:
     terms = source.size // x.size
     if axes != tuple(range(len(axes))) or source.size < SMALLEST_SUM or terms < 4 * FEWEST_TERMS:
         return x
-    count = _blocks(terms, MOST_BLOCKS)
+    count = _block_count(terms, MOST_BLOCKS)
     return BLOCKING.split_reduction(x, terms // count) if count > 1 else x
 
 
-def _blocks(terms: int, most: int) -> int:
+def _block_count(terms: int, most: int) -> int:
     """A power of two, which most numbers of threads divide."""
-    return 1 << max(1, min(most, terms // FEWEST_TERMS, MOST_BLOCKS)).bit_length() - 1
+    return floor_power_of_two(max(1, min(most, terms // FEWEST_TERMS, MOST_BLOCKS)))

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+from nnx.compiler.indexing import stays_within
 from nnx.compiler.loops import Kernel
-from nnx.compiler.ownership import Claim, Touch, stays_within, touches
+from nnx.compiler.ownership import Claim, Touch, touches
 from nnx.compiler.plan import Action, Buffer, Loop, calls_in, flatten
 from nnx_numpy.nests import PlainLoops
 from nnx_numpy.spans import parts_of, share_shape

@@ -14,13 +14,15 @@ Job: TypeAlias = Task | Node
 """A task, or a control node that runs as it is."""
 
 Needs: TypeAlias = dict[int, bool]
-"""The jobs that must come first, by number, and whether each may share the loops."""
+"""The jobs that must come first, by number, and whether each may be in the same kernel."""
 
 RECENT_SIBLINGS = 8
 """How many of the latest tasks over the same array a task tries to join."""
 
 SHORT_ROW = 16
 """In elements. Shorter rows leave part of a vector idle."""
+
+SINGLE_POINT = Nest(1)
 
 
 @dataclass(eq=False)
@@ -29,17 +31,17 @@ class Group:
 
     jobs: list[int]
     needs: Needs
-    nest: Nest
-    reduced: Nest
-    product: bool
-    alone: bool
-    """Whether nothing may join it."""
     members: int
     """`jobs` as a set of bits."""
     ancestors: int
     """Every job that must come first, directly or not, as a set of bits."""
+    nest: Nest = SINGLE_POINT
+    reduced: Nest = SINGLE_POINT
+    product: bool = False
+    alone: bool = True
+    """Whether nothing may join it."""
     computes: bool = False
-    """Whether its latest task works out a node, as opposed to copying one."""
+    """Whether its latest task computes a node, as opposed to copying one."""
 
 
 def fuse(jobs: Sequence[Job], needs: Sequence[Needs], alone: Callable[[Task], bool]) -> list[Group]:
@@ -50,12 +52,12 @@ def fuse(jobs: Sequence[Job], needs: Sequence[Needs], alone: Callable[[Task], bo
     """
     group_of: list[Group] = []
     groups: dict[Group, None] = {}
-    visitors: dict[Hashable, list[int]] = defaultdict(list)
+    tasks_by_pattern: dict[Hashable, list[int]] = defaultdict(list)
     for i, (job, need) in enumerate(zip(jobs, needs, strict=True)):
         ancestors = 0
         for earlier in need:
             ancestors |= group_of[earlier].members | group_of[earlier].ancestors
-        group = Group([i], dict(need), Nest(1), Nest(1), False, True, 1 << i, ancestors)
+        group = Group([i], dict(need), members=1 << i, ancestors=ancestors)
         group_of.append(group)
         groups[group] = None
         if isinstance(job, Task):
@@ -65,11 +67,11 @@ def fuse(jobs: Sequence[Job], needs: Sequence[Needs], alone: Callable[[Task], bo
         if not isinstance(job, Task) or group.alone:
             continue
 
-        partners = sorted((earlier for earlier, shares in need.items() if shares), reverse=True)
-        for visit in _visits(job):
+        partners = sorted((earlier for earlier, fusable in need.items() if fusable), reverse=True)
+        for pattern in _access_patterns(job):
             if not any(need.values()):
-                partners += reversed(visitors[visit][-RECENT_SIBLINGS:])
-            visitors[visit].append(i)
+                partners += reversed(tasks_by_pattern[pattern][-RECENT_SIBLINGS:])
+            tasks_by_pattern[pattern].append(i)
         for partner in partners:
             other = group_of[partner]
             if other is not group and _absorb(group, other, group_of):
@@ -81,21 +83,21 @@ def fuse(jobs: Sequence[Job], needs: Sequence[Needs], alone: Callable[[Task], bo
     return list(groups)
 
 
-def _visits(task: Task) -> list[Hashable]:
-    """A key for each array that a task passes over in full. Equal keys mean equal passes."""
+def _access_patterns(task: Task) -> list[Hashable]:
+    """A key for each array that a task passes over in full: equal if it does so in the same way."""
     points, terms = task.nest.size, task.reduced.size
     if points == terms == 1:
         return ["scalars"]  # any two are cheaper as one kernel
     if task.op == "matmul":
         return []
-    arrays = (x for x in (task.target, *task.paces) if x.size >= points * terms)
-    return [(x, task.paces.get(x), points, terms) for x in arrays]
+    arrays = (x for x in (task.target, *task.inner_strides) if x.size >= points * terms)
+    return [(x, task.inner_strides.get(x), points, terms) for x in arrays]
 
 
 def _absorb(group: Group, other: Group, group_of: list[Group]) -> bool:
     """Move `other` into `group`, if the two can be one kernel."""
     nest = group.nest.join(other.nest)
-    if group.alone or other.alone or nest is None or _better_flat(group, other):
+    if group.alone or other.alone or nest is None or _better_apart(group, other):
         return False
     reduced = group.reduced if group.reduced.size > 1 else other.reduced
     if group.reduced.size > 1 and other.reduced.size > 1:
@@ -119,7 +121,7 @@ def _absorb(group: Group, other: Group, group_of: list[Group]) -> bool:
     return True
 
 
-def _better_flat(group: Group, other: Group) -> bool:
+def _better_apart(group: Group, other: Group) -> bool:
     """Whether `group` is a plain run of maps that a product's short rows would break up."""
     shape = other.nest.shape
     short_rows = other.product and len(other.jobs) == 1 and len(shape) > 1 and shape[-1] < SHORT_ROW
@@ -128,10 +130,13 @@ def _better_flat(group: Group, other: Group) -> bool:
 
 def _must_follow(late: Group, early: Group, group_of: Sequence[Group]) -> bool:
     """Whether `early` has to be finished before `late` starts."""
-    return any(
-        not shares if group_of[job] is early else group_of[job].ancestors & early.members
-        for job, shares in late.needs.items()
-    )
+    for job, fusable in late.needs.items():
+        if group_of[job] is early:
+            if not fusable:
+                return True
+        elif group_of[job].ancestors & early.members:  # through some third group
+            return True
+    return False
 
 
 def schedule(groups: Sequence[Group], urgent: Callable[[Group], bool]) -> list[Group]:
@@ -142,13 +147,19 @@ def schedule(groups: Sequence[Group], urgent: Callable[[Group], bool]) -> list[G
     for group, earlier in waiting.items():
         for other in earlier:
             followers[other].append(group)
-    ready = sorted((not urgent(group), group.jobs[0]) for group in groups if not waiting[group])
+
+    def priority(group: Group) -> tuple[int, int]:
+        return 0 if urgent(group) else 1, group.jobs[0]
+
+    ready = sorted(priority(group) for group in groups if not waiting[group])
     order = []
     while ready:
-        order.append(done := group_of[heapq.heappop(ready)[1]])
+        _, first_job = heapq.heappop(ready)
+        done = group_of[first_job]
+        order.append(done)
         for group in followers[done]:
             waiting[group].remove(done)
             if not waiting[group]:
-                heapq.heappush(ready, (not urgent(group), group.jobs[0]))
+                heapq.heappush(ready, priority(group))
     assert len(order) == len(groups), "fusion made a cycle"
     return order

@@ -53,7 +53,8 @@ def view_of(x: Node) -> View:
     strides = row_major(source)
     match x.op:
         case "broadcast":
-            return View(x.shape, tuple(s * (n > 1) for s, n in zip(strides, source, strict=True)))
+            axes = zip(strides, source, strict=True)
+            return View(x.shape, tuple(stride if length > 1 else 0 for stride, length in axes))
         case "permute":
             return View(x.shape, tuple(strides[axis] for axis in x.attr))
         case "slice":
@@ -84,14 +85,23 @@ def follow(view: View, index: Index, loops: Shape) -> Index:
     return result.plus(index, runs[-1][1]) if runs else result
 
 
+def stays_within(size: int, offset: int, strides: Iterable[int], loops: Shape) -> bool:
+    """Whether loops that start at element `offset` keep to the first `size` elements."""
+    reach = _scaled(strides, (length - 1 for length in loops))
+    lowest = offset + sum(distance for distance in reach if distance < 0)
+    highest = offset + sum(distance for distance in reach if distance > 0)
+    return lowest >= 0 and highest < size
+
+
 def _divmod(index: Index, divisor: int, loops: Shape) -> tuple[Index, Index]:
-    """Guess both results from one step of each loop; they hold if the remainder never wraps."""
+    """The quotient and the remainder as affine indices.
+
+    Both are worked out from one step of each loop, which is right if the remainder never wraps.
+    """
     high, low = divmod(index.offset, divisor)
     quotient = tuple((low + stride) // divisor for stride in index.strides)
     remainder = tuple((low + stride) % divisor - low for stride in index.strides)
-    reach = _scaled(remainder, (n - 1 for n in loops))
-    lowest, highest = (low + sum(pick(r, 0) for r in reach) for pick in (min, max))
-    if lowest >= 0 and highest < divisor:
+    if stays_within(divisor, low, remainder, loops):
         return Index(high, quotient), Index(low, remainder)
     for axis, (stride, length) in enumerate(zip(index.strides, loops, strict=True)):
         inner = divisor // math.gcd(divisor, stride)

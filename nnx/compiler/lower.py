@@ -52,40 +52,40 @@ class _Lowering:
 
         `given` holds the state and then the inputs. `depth` counts the loops around the graph.
         """
-        homes = dict(zip(graph.state + graph.inputs, given, strict=True))
-        graph = graph._replace(updates=tuple(_snapshots(graph)))
+        refs = dict(zip(graph.state + graph.inputs, given, strict=True))
+        graph = graph._replace(updates=tuple(_updates_from_copies(graph)))
         copies = []
         for i, x in enumerate(map(without_reshape, graph.outputs)):
             target = x
-            if x in homes or x.op == "literal":  # it lives elsewhere, so the output is a copy
+            if x in refs or x.op == "literal":  # it lives elsewhere, so the output is a copy
                 target = node("input", (), x.shape, x.dtype, f"output {i}")
                 copies.append((target, x))
-            homes[target] = outputs[i]
+            refs[target] = outputs[i]
         changed = zip(graph.state, graph.updates, strict=True)
         copies += [(old, new) for old, new in changed if new is not old]
 
         stored, jobs = self._jobs(graph, copies)
         groups = fuse(jobs, list(_needs(jobs, graph)), self._alone)
-        kept = set(homes)  # what must reach memory; the rest stays in one kernel's registers
+        kept = set(refs)  # what must reach memory; the rest stays in one kernel's registers
         for group in groups:
             kept.update(_read_from_outside(group, jobs))
 
-        def home(x: Node) -> Ref:
-            if x not in homes:
-                homes[x] = Ref(Buffer.like(x))
+        def ref_to(x: Node) -> Ref:
+            if x not in refs:
+                refs[x] = Ref(Buffer.like(x))
                 if x.op == "literal":
-                    self.constants[homes[x].buffer] = x.value
-            return homes[x]
+                    self.constants[refs[x].buffer] = x.value
+            return refs[x]
 
-        def shrinks(group: Group) -> bool:
+        def reduces_data(group: Group) -> bool:
             """Whether it makes far less than it reads, so is best done while that is cached."""
             touched = [_touched(jobs[i]) for i in group.jobs]
-            made = {x for _, writes in touched for x in writes if x in kept and x not in homes}
-            read = {x for reads, _ in touched for x in reads if x not in homes}
+            made = {x for _, writes in touched for x in writes if x in kept and x not in refs}
+            read = {x for reads, _ in touched for x in reads if x not in refs}
             return 2 * sum(x.size for x in made) <= max((x.size for x in read), default=0)
 
         actions: list[Action] = []
-        for group in schedule(groups, shrinks):
+        for group in schedule(groups, reduces_data):
             first = jobs[group.jobs[0]]
             if isinstance(first, Task):
                 builder = KernelBuilder(group.nest, group.reduced, stored)
@@ -96,11 +96,11 @@ class _Lowering:
                 if self.library and self._for_library(first) and self.library.accepts(kernel):
                     kernel = replace(kernel, library=True)
                 if kernel.stores:
-                    actions.append(Call(kernel, tuple(map(home, builder.args))))
+                    actions.append(Call(kernel, tuple(map(ref_to, builder.args))))
             elif first.op == "scan":
-                actions.append(self._loop(first, stored, home, depth))
+                actions.append(self._loop(first, stored, ref_to, depth))
             else:
-                actions.append(AllReduce(first.attr, (home(first),)))
+                actions.append(AllReduce(first.attr, (ref_to(first),)))
         if self.library and depth > 0:  # outside loops the target would be the step's own state
             lasting = {ref.buffer for ref in (*given, *outputs)}
             actions = without_copies_of_products(actions, lasting)
@@ -119,7 +119,7 @@ class _Lowering:
         while True:
             stored = stored_nodes(graph, forced)
             jobs = [
-                job for x in nodes if x in stored and x not in given for job in _make(x, stored)
+                job for x in nodes if x in stored and x not in given for job in _jobs_for(x, stored)
             ]
             jobs += [task for target, source in copies for task in whole(target, source, stored)]
             tasks = [job for job in jobs if isinstance(job, Task)]
@@ -132,7 +132,9 @@ class _Lowering:
                 return stored, jobs
             forced |= more
 
-    def _loop(self, scan: Node, stored: set[Node], home: Callable[[Node], Ref], depth: int) -> Loop:
+    def _loop(
+        self, scan: Node, stored: set[Node], ref_to: Callable[[Node], Ref], depth: int
+    ) -> Loop:
         body, sliced, length, reverse = scan.attr
 
         def moving(ref: Ref, size: int) -> Ref:
@@ -140,14 +142,15 @@ class _Lowering:
             return Ref(ref.buffer, ref.offset + first, (*ref.moves, (depth, stride)))
 
         items, carried = build.scan_results(scan), len(body.state)
-        operands = [home(without_reshape(x)) for x in scan.inputs[carried:]]
-        given = [home(x) for x in items[:carried]]
-        given += [moving(ref, x.size) for ref, x in zip(operands[:sliced], body.inputs)]  # noqa: B905
+        operands = [ref_to(without_reshape(x)) for x in scan.inputs[carried:]]
+        given = [ref_to(x) for x in items[:carried]]
+        slices = zip(operands[:sliced], body.inputs[:sliced], strict=True)
+        given += [moving(ref, x.size) for ref, x in slices]
         given += operands[sliced:]
         used = [
             pair for pair in zip(items[carried:], body.outputs, strict=True) if pair[0] in stored
         ]
-        outputs = [moving(home(item), y.size) for item, y in used]
+        outputs = [moving(ref_to(item), y.size) for item, y in used]
         body = body._replace(outputs=tuple(y for _, y in used))
         return Loop(length, self.actions(body, given, outputs, depth + 1), (*given, *outputs))
 
@@ -191,7 +194,7 @@ def _views_under(x: Node, stored: set[Node]) -> list[Node]:
     return views[::-1]
 
 
-def _snapshots(graph: Graph) -> Iterator[Node]:
+def _updates_from_copies(graph: Graph) -> Iterator[Node]:
     """The updates, with a copy of any that is another piece of state, which may change first.
 
     A copy is written as a cast to the same dtype.
@@ -201,18 +204,20 @@ def _snapshots(graph: Graph) -> Iterator[Node]:
         yield node("astype", (new,), new.shape, new.dtype) if moved else new
 
 
-def _make(x: Node, stored: set[Node]) -> list[Job]:
+def _jobs_for(x: Node, stored: set[Node]) -> list[Job]:
     """The jobs that produce a stored node. Loops and all-reduces work in place on a copy."""
     if x.op == "scan":
-        starts = zip(build.scan_results(x)[: len(x.attr.body.state)], x.inputs)  # noqa: B905
+        carried = len(x.attr.body.state)
+        starts = zip(build.scan_results(x)[:carried], x.inputs[:carried], strict=True)
         return [*(task for item, start in starts for task in whole(item, start, stored)), x]
     if x.op in ("item", "literal") or x.size == 0:
         return []
     if x.op == "all_reduce":
         return [*whole(x, x.inputs[0], stored), x]
-    zeros = build.full(0, x.shape, x.dtype)
-    cleared = [Task(x, zeros, contiguous(x.shape))] if x.op == "scatter_add" else []
-    return [*cleared, *whole(x, x, stored)]
+    if x.op == "scatter_add":
+        clear = Task(x, build.full(0, x.shape, x.dtype), contiguous(x.shape))
+        return [clear, *whole(x, x, stored)]
+    return [*whole(x, x, stored)]
 
 
 def _touched(job: Job) -> tuple[dict[Node, bool], list[Node]]:
@@ -233,16 +238,23 @@ def _needs(jobs: Sequence[Job], graph: Graph) -> Iterator[Needs]:
     last_control: Needs = {}
     for i, job in enumerate(jobs):
         reads, writes = _touched(job)
-        pairs = [(j, own and one) for x, own in reads.items() for j, one in writers[x].items()]
+        earlier = [
+            (writer, at_own_point and computes)
+            for x, at_own_point in reads.items()
+            for writer, computes in writers[x].items()
+        ]
         for x in writes:
-            pairs += readers.get(x, {}).items()
+            earlier += readers.get(x, {}).items()
             writers[x][i] = isinstance(job, Task) and job.computes
         for x in readers.keys() & reads:
             readers[x][i] = reads[x]
         if isinstance(job, Node):  # all-reduces, and loops that may hold them, keep their order
-            pairs += last_control.items()
+            earlier += last_control.items()
             last_control = {i: False}
-        yield dict(sorted(pairs, reverse=True))  # of two claims on one job, False comes last
+        needs: Needs = {}
+        for other, fusable in earlier:
+            needs[other] = fusable and needs.get(other, True)
+        yield needs
 
 
 def _read_from_outside(group: Group, jobs: Sequence[Job]) -> set[Node]:

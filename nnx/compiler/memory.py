@@ -22,27 +22,35 @@ def pack(
     """
     uses = list(_uses(actions))
     given = set(given)
-    last = {buffer: time for time, buffers in enumerate(uses) for buffer in buffers}
+    last_use = {buffer: time for time, buffers in enumerate(uses) for buffer in buffers}
     offsets: dict[Buffer, int] = {}
-    vacant: dict[int, list[int]] = defaultdict(list)
+    free: dict[int, list[int]] = defaultdict(list)  # offsets, by size
     end = 0
     for time, buffers in enumerate(uses):
-        sizes = {b: b.nbytes + -b.nbytes % alignment for b in buffers if b not in given}
+        sizes = {b: _rounded_up(b.nbytes, alignment) for b in buffers if b not in given}
         for buffer, size in sizes.items():
-            if buffer not in offsets:
-                if not vacant[size]:
-                    vacant[size].append(end)
-                    end += size
-                offsets[buffer] = vacant[size].pop()  # the latest is the likeliest to be cached
+            if buffer in offsets:
+                continue
+            if free[size]:
+                offsets[buffer] = free[size].pop()  # the latest is the likeliest to be cached
+            else:
+                offsets[buffer] = end
+                end += size
         for buffer, size in sizes.items():
-            if last[buffer] == time and size >= smallest_reused:
-                vacant[size].append(offsets[buffer])
+            if last_use[buffer] == time and size >= smallest_reused:
+                free[size].append(offsets[buffer])
     return Layout(offsets, end)
 
 
+def _rounded_up(nbytes: int, alignment: int) -> int:
+    return (nbytes + alignment - 1) // alignment * alignment
+
+
 def _uses(actions: Sequence[Any]) -> Iterator[list[Buffer]]:
+    """The buffers in use at each moment. A loop's own are in use before and after its body."""
     for action in actions:
-        yield (buffers := [ref.buffer for ref in action.refs])
+        buffers = [ref.buffer for ref in action.refs]
+        yield buffers
         if isinstance(action, Loop):
             yield from _uses(action.body)
             yield buffers

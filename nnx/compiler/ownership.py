@@ -5,7 +5,7 @@ one call after another with no barrier across the device. That is so when calls 
 the rows of the batch, as most of a forward and a backward pass can be.
 """
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from nnx.compiler.loops import Access
@@ -43,11 +43,3 @@ class Claim(NamedTuple):
     def conflicts(self, other: "Claim") -> bool:
         """Whether one part may touch what another writes, so that a barrier must lie between."""
         return self.orders(other) and (self.owners is None or self.owners != other.owners)
-
-
-def stays_within(size: int, offset: int, strides: Iterable[int], lengths: Sequence[int]) -> bool:
-    """Whether loops that start at element `offset` keep to the first `size` elements."""
-    reach = [stride * (length - 1) for stride, length in zip(strides, lengths, strict=True)]
-    lowest = offset + sum(distance for distance in reach if distance < 0)
-    highest = offset + sum(distance for distance in reach if distance > 0)
-    return lowest >= 0 and highest < size

@@ -4,9 +4,9 @@ import functools
 import math
 from collections.abc import Iterator
 
-from nnx.compiler.indexing import Nest, row_major
+from nnx.compiler.indexing import Nest, row_major, stays_within
 from nnx.compiler.loops import Access, Kernel
-from nnx.compiler.ownership import Claim, Touch, stays_within, touches
+from nnx.compiler.ownership import Claim, Touch, touches
 from nnx.compiler.plan import Buffer, Call
 
 

@@ -1,4 +1,4 @@
-"""Chooses which nodes get a loop of their own. The rest are worked out inside their one user."""
+"""Chooses which nodes get a loop of their own. The rest are inlined into their one user."""
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
@@ -11,7 +11,7 @@ DEEPEST_EXPRESSION = 100
 """Later passes recurse through an expression, so a deeper one is stored in stages."""
 
 CHEAP = ("add", "subtract", "astype", *COMPARISONS)
-"""Quicker to redo than to store. Not products, which may round differently in each user."""
+"""Quicker to recompute than to store. Not products, which may round differently in each user."""
 
 
 class Use(NamedTuple):
@@ -25,32 +25,32 @@ class Use(NamedTuple):
 
 
 def stored_nodes(graph: Graph, forced: Collection[Node]) -> set[Node]:
-    """The nodes whose values are found in memory, unless fusion keeps them in a register."""
+    """The nodes whose values are kept in memory, unless fusion keeps them in a register."""
     given, nodes = {*graph.state, *graph.inputs}, graph.nodes()
-    needed = {*given, *forced, *map(without_reshape, (*graph.updates, *graph.outputs))}
+    required = {*given, *forced, *map(without_reshape, (*graph.updates, *graph.outputs))}
     uses: dict[Node, set[Use]] = defaultdict(set)
     depth: dict[Node, int] = defaultdict(int)
     stored = set(given)
     for x in reversed(nodes):
         if x in given:
             continue
-        if x in needed or depth[x] > DEEPEST_EXPRESSION or not _inlines(x, uses[x]):
+        if x in required or depth[x] > DEEPEST_EXPRESSION or not _can_inline(x, uses[x]):
             stored.add(x)
-        own = {Use(x)} if x in stored else uses[x]
+        own_uses = {Use(x)} if x in stored else uses[x]
         for i, operand in enumerate(x.inputs):
-            uses[operand] |= {_passed_on(x, i, use) for use in own}
+            uses[operand] |= {_use_of_operand(x, i, use) for use in own_uses}
             depth[operand] = max(depth[operand], 0 if x in stored else depth[x] + 1)
-        needed.update(_read_in_place(x, needed))
+        required.update(_read_from_memory(x, required))
     early = set(_worth_doing_early(nodes, given, stored))
-    stored, needed = stored | early, needed | early
+    stored, required = stored | early, required | early
     for x in nodes:
-        if x in stored and x not in needed and _cheaper_to_redo(x, uses[x], stored):
+        if x in stored and x not in required and _cheaper_to_recompute(x, uses[x], stored):
             stored.remove(x)
     return stored
 
 
-def _inlines(x: Node, uses: set[Use]) -> bool:
-    """Whether `x` can be worked out where it is used, with no work done twice."""
+def _can_inline(x: Node, uses: set[Use]) -> bool:
+    """Whether `x` can be inlined, with no work done twice."""
     if x.kind == "view" or x.op in ("full", "arange"):
         return True
     if len(uses) != 1:
@@ -61,7 +61,7 @@ def _inlines(x: Node, uses: set[Use]) -> bool:
     return x.kind in ("map", "gather") and not use.repeats
 
 
-def _passed_on(x: Node, i: int, use: Use) -> Use:
+def _use_of_operand(x: Node, i: int, use: Use) -> Use:
     """How operand `i` is used when `x` is."""
     if x.op in ("concat", "all_reduce", "scan"):
         return Use((x, i))
@@ -70,10 +70,10 @@ def _passed_on(x: Node, i: int, use: Use) -> Use:
     return Use(use.loop, (*use.views, x), use.repeats or x.size > x.inputs[i].size)
 
 
-def _read_in_place(x: Node, needed: set[Node]) -> list[Node]:
-    """The operands of `x` that cannot be worked out on the fly."""
+def _read_from_memory(x: Node, required: set[Node]) -> list[Node]:
+    """The operands of `x` that must be read from memory, and so cannot be inlined."""
     if x.op == "matmul":
-        return [_under_views(operand, needed) for operand in x.inputs]
+        return [_under_views(operand, required) for operand in x.inputs]
     if x.op == "scan":
         return list(map(without_reshape, x.inputs[len(x.attr.body.state) :]))
     return [without_reshape(x.inputs[0])] if x.op == "take" else []
@@ -88,7 +88,7 @@ def _under_views(x: Node, stop: Collection[Node]) -> Node:
 def _worth_doing_early(
     nodes: Sequence[Node], given: set[Node], stored: set[Node]
 ) -> Iterator[Node]:
-    """Maps that boil several results of one kernel down to one array, for a later kernel.
+    """Maps that combine several results of one kernel into one array, for a later kernel.
 
     An activation's slope is such a map. Stored, it joins the forward pass, and only it is kept.
     """
@@ -99,7 +99,9 @@ def _worth_doing_early(
     for x in nodes:
         if x in given or not x.inputs:
             continue
-        stage[x] = max(stage[a] for a in x.inputs) + (x.kind not in ("map", "view"))
+        stage[x] = max(stage[a] for a in x.inputs)
+        if x.kind not in ("map", "view"):
+            stage[x] += 1
         if x in stored:
             sources[x] = {x} if x.kind == "map" or x.op == "matmul" else set()
         elif x.kind == "map" or x.op == "reshape":
@@ -110,8 +112,8 @@ def _worth_doing_early(
                     yield operand
 
 
-def _cheaper_to_redo(x: Node, uses: set[Use], stored: set[Node]) -> bool:
-    """Whether `x` is one cheap operation away from a single array that is at hand anyway."""
+def _cheaper_to_recompute(x: Node, uses: set[Use], stored: set[Node]) -> bool:
+    """Whether `x` is one cheap operation away from a single array that is stored anyway."""
     if x.op not in CHEAP:
         return False
     sources = [_under_views(operand, stored) for operand in x.inputs]

@@ -36,8 +36,8 @@ class Task:
     """The loops over the terms of a reduction or a product."""
     reads: dict[Node, bool] = field(default_factory=dict)
     """The stored nodes that it reads, and whether each point reads only its own element."""
-    paces: dict[Node, tuple[int, ...]] = field(default_factory=dict)
-    """How far the last loop over points, and the last over terms, step through each of those."""
+    inner_strides: dict[Node, tuple[int, ...]] = field(default_factory=dict)
+    """For each of those, its strides along the last loop over points and the last over terms."""
 
     def __post_init__(self) -> None:
         x, terms = self.source, 1
@@ -69,7 +69,7 @@ class Task:
                 else:
                     self.reduced = self.reduced.split(split.axis - outer, split.inner)
             else:
-                self.reads, self.paces = builder.reads, builder.paces
+                self.reads, self.inner_strides = builder.reads, builder.inner_strides
                 return self
 
 
@@ -98,7 +98,7 @@ class KernelBuilder:
         self.term = Index(0, (0,) * len(self.shape) + row_major(self.reduced))
         self.args: dict[Node, int] = {}
         self.reads: dict[Node, bool] = {}
-        self.paces: dict[Node, tuple[int, ...]] = {}
+        self.inner_strides: dict[Node, tuple[int, ...]] = {}
         self._values: dict[Value, int] = {}
         self._known: dict[tuple[Node, Index], int] = {}
         self._stores: list[Store] = []
@@ -120,7 +120,7 @@ class KernelBuilder:
         )
 
     def add(self, task: Task, keep: bool = True) -> None:
-        """Work out the task's value, and store it if it is to be kept."""
+        """Compute the task's value, and store it if it is to be kept."""
         x = task.source
         if task.op == "scatter_add":
             return self._scatter(x)
@@ -139,7 +139,7 @@ class KernelBuilder:
                 own = index == self.point and x.size == math.prod(self.shape)
                 self.reads[x] = self.reads.get(x, True) and own
                 rank = len(self.shape)
-                self.paces[x] = index.strides[:rank][-1:] + index.strides[rank:][-1:]
+                self.inner_strides[x] = index.strides[:rank][-1:] + index.strides[rank:][-1:]
                 value = self._emit(Value("load", x.dtype, access=self._access(x, index)))
             else:
                 value = self._compute(x, index)
