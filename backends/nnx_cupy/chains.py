@@ -124,6 +124,7 @@ class Member(NamedTuple):
     kernels: tuple[Kernel, ...]
     """Their kernels as the plan has them, before they were divided."""
     blocks: int
+    cycles: float
     shared: Layout
     """The buffers of which each block keeps its own rows in shared memory, and nowhere else."""
 
@@ -142,7 +143,7 @@ def as_member(chain: Chain, scratch_uses: Mapping[Buffer, int]) -> Member:
     """`scratch_uses` counts the arguments, in the whole plan, that point to each scratch buffer."""
     kernels = tuple(call.kernel for call in chain.calls)
     if chain.is_single:
-        return Member(chain.calls, kernels, tile(kernels[0]).tiles, Layout({}, 0))
+        return Member(chain.calls, kernels, tile(kernels[0]).tiles, chain.cycles, Layout({}, 0))
     assert chain.blocks
     division = chain.divided(chain.blocks)
     assert division
@@ -160,7 +161,7 @@ def as_member(chain: Chain, scratch_uses: Mapping[Buffer, int]) -> Member:
             actions, {*uses, *_loop_buffers(actions)} - {*runs.values()}, SHARED_ALIGNMENT
         )
         if layout.nbytes <= limits.ROW_BYTES:
-            return Member(actions, kernels, chain.blocks, layout)
+            return Member(actions, kernels, chain.blocks, chain.cycles, layout)
         del runs[max(runs, key=lambda buffer: buffer.nbytes)]
 
 

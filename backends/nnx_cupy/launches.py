@@ -57,7 +57,21 @@ def schedule(plan: Plan, library_work: int, fuses_rows: bool) -> tuple[Any, ...]
     uses = Counter(ref.buffer for action, _ in flatten(plan.actions) for ref in action.refs)
     for buffer in plan.given:
         del uses[buffer]
-    return _Scheduler(library_work, fuses_rows, uses).actions(plan.actions, depth=0)
+    # One block can take all of a tiny step. If it takes only part, the rest may lose its chain.
+    allowances = [limits.LAUNCH_CYCLES / 8]
+    if fuses_rows and len(plan.actions) <= MOST_CHAINED:
+        allowances.append(limits.LAUNCH_CYCLES)
+    schedulers = (_Scheduler(library_work, fuses_rows, uses, cycles) for cycles in allowances)
+    return min((each.actions(plan.actions, depth=0) for each in schedulers), key=_estimated_cycles)
+
+
+def _estimated_cycles(actions: Sequence[Any]) -> float:
+    """The time of a schedule, apart from the arithmetic that cuBLAS does."""
+    total = 0.0
+    for action, times in flatten(actions):
+        members: Sequence[Member] = action.members if isinstance(action, Launch) else ()
+        total += times * (limits.LAUNCH_CYCLES + max((m.cycles for m in members), default=0))
+    return total
 
 
 @dataclass(frozen=True)
@@ -65,12 +79,15 @@ class _Scheduler:
     library_work: int
     fuses_rows: bool
     scratch_uses: Mapping[Buffer, int]
+    one_block_allowance: float
+    """How much time a kernel may lose by running in a chain of a single block."""
 
     def actions(self, actions: Sequence[Action], depth: int) -> tuple[Any, ...]:
         """Work that cannot share a launch goes first, so that each launch finds the most ready."""
         waiting = dict(enumerate(_needs(actions)))
         singles = {i: Chain((), action) for i, action in enumerate(actions)}
         generated = {i: chain for i, chain in singles.items() if self._is_generated(chain)}
+        order = [i for i in _longest_paths_first(waiting) if i in generated]
         scheduled: list[Any] = []
         while waiting:
             # Large results are made in the plan's order, since early ones would take up memory.
@@ -81,12 +98,12 @@ class _Scheduler:
             if done:
                 scheduled += self._alone(actions[done[0]], depth)
             else:
-                filling = _Filling(generated, waiting)
-                filling.start(ready)
+                builder = _LaunchBuilder(generated, waiting)
+                builder.start(ready)
                 if self.fuses_rows:
-                    filling.extend()
-                scheduled += self._launches(filling.chains(), depth)
-                done = list(filling.chain_of)
+                    builder.extend(order, self.one_block_allowance)
+                scheduled += self._launches(builder.chains(), depth)
+                done = list(builder.chain_of)
             for i in done:
                 del waiting[i]
             for needs in waiting.values():
@@ -123,16 +140,12 @@ class _Scheduler:
             (call,) = chains[0].calls
             if math.prod(call.kernel.loops) >= self.library_work and as_gemm(call.kernel):
                 return self._alone(call, depth)
-        members = {chain: as_member(chain, self.scratch_uses) for chain in chains}
-        streaming = [
-            member
-            for chain, member in members.items()
-            if chain.cycles > limits.STREAMING_CYCLES and not member.tile_bytes
-        ]
-        if streaming and any(member.tile_bytes for member in members.values()):
-            others = [member for member in members.values() if member not in streaming]
+        members = [as_member(chain, self.scratch_uses) for chain in chains]
+        streaming = [m for m in members if m.cycles > limits.STREAMING_CYCLES and not m.tile_bytes]
+        if streaming and any(member.tile_bytes for member in members):
+            others = [member for member in members if member not in streaming]
             return [_launch(streaming, depth), _launch(others, depth)]
-        return [_launch(list(members.values()), depth)]
+        return [_launch(members, depth)]
 
 
 def _launch(members: Sequence[Member], depth: int) -> Launch:
@@ -146,7 +159,7 @@ def _launch(members: Sequence[Member], depth: int) -> Launch:
     return Launch(tuple(members), tuple(dict.fromkeys(refs)), depth)
 
 
-class _Filling:
+class _LaunchBuilder:
     """Chooses the actions of one launch."""
 
     def __init__(self, singles: Mapping[int, Chain], waiting: Mapping[int, set[int]]) -> None:
@@ -171,31 +184,33 @@ class _Filling:
                 "compile=False"
             )
 
-    def extend(self) -> None:
-        """Chain on what needs only this launch's results.
+    def extend(self, order: Sequence[int], one_block_allowance: float) -> None:
+        """Chain on what needs only this launch's results, trying the actions in `order`.
 
-        What costs little goes first. Otherwise an early sum over all rows could take a chain
+        What keeps many blocks goes first. Otherwise an early sum over all rows could take a chain
         down to one block, before it is known how much work the rest of the chain has.
         """
-        for allowance in (limits.LAUNCH_CYCLES / 4, limits.LAUNCH_CYCLES):
-            for i, needs in self._waiting.items():
-                follows = needs and needs <= self.chain_of.keys()
-                if follows and i in self._singles and i not in self.chain_of:
-                    self._try_to_chain(i, allowance)
+        for fewest_blocks, allowance in ((2, limits.LAUNCH_CYCLES), (1, one_block_allowance)):
+            for i in order:
+                needs = self._waiting.get(i)
+                if needs and needs <= self.chain_of.keys() and i not in self.chain_of:
+                    self._try_to_chain(i, fewest_blocks, allowance)
 
-    def _try_to_chain(self, i: int, allowance: float) -> None:
+    def _try_to_chain(self, i: int, fewest_blocks: int, allowance: float) -> None:
+        """`allowance` is how much longer it may take in a chain than on its own."""
         needs, single = sorted(self._waiting[i]), self._singles[i]
         earlier = tuple(dict.fromkeys(self.chain_of[j] for j in needs))
         chain = Chain(earlier, single.last)
         others = [other for other in self.chains() if other not in earlier]
-        if not _fits([chain, *others]):
+        if not _fits([chain, *others]) or (chain.blocks or 0) < fewest_blocks:
             return
+        # The chain must beat a new launch from here on, and a launch for each of its kernels.
         own_cycles = single.cycles * limits.CACHE_ADVANTAGE
-        cut_here = max(part.cycles for part in earlier) + allowance + own_cycles
+        with_new_launch = max(part.cycles for part in earlier) + allowance + own_cycles
         unfused = max(self._unfused_cycles[j] for j in needs) + limits.LAUNCH_CYCLES + own_cycles
         members = [j for j, other in self.chain_of.items() if other in earlier]
         all_unfused = max(unfused, *(self._unfused_cycles[j] for j in members))
-        if chain.cycles <= min(cut_here, all_unfused):
+        if chain.cycles <= min(with_new_launch, all_unfused):
             self.chain_of.update(dict.fromkeys([*members, i], chain))
             self._unfused_cycles[i] = unfused
 
@@ -210,6 +225,15 @@ def _pointers(chains: Iterable[Chain]) -> int:
 
 def _is_small(action: Action) -> bool:
     return isinstance(action, Call) and math.prod(action.kernel.shape) <= limits.SMALL_POINTS
+
+
+def _longest_paths_first(needs: Mapping[int, set[int]]) -> list[int]:
+    """The actions, ordered by how many others must follow each one in turn."""
+    followers = dict.fromkeys(needs, 0)
+    for i in sorted(needs, reverse=True):
+        for earlier in needs[i]:
+            followers[earlier] = max(followers[earlier], followers[i] + 1)
+    return sorted(needs, key=lambda i: -followers[i])
 
 
 def _needs(actions: Sequence[Action]) -> Iterator[set[int]]:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import nnx
-from benchmarks.launches import training_step
+from benchmarks.launches import Recorder, StepRecorded, training_step
 from benchmarks.networks import cnn, gpt, lstm, mlp
 from benchmarks.suites import WORKLOADS, fitting
 from nnx.compiler.plan import Loop, calls_in
@@ -147,3 +147,13 @@ def test_a_sum_over_all_rows_does_not_take_a_large_chain_down_to_one_block():
     code = code_of(pure(step), {}, named(np.zeros((64, 64)), np.zeros((64, 64))))
     first = code.actions[0].members[0]
     assert len(first.kernels) == 2 and first.blocks >= 32
+
+
+@pytest.mark.parametrize("optimizer", [nnx.SGD(0.1), nnx.Adam()], ids=["sgd", "adam"])
+@pytest.mark.parametrize("batch_size", [32, 257])
+def test_a_padded_last_batch_still_takes_few_launches(optimizer, batch_size):
+    layers = [nnx.Dense(128), nnx.ReLU(), nnx.Dense(64), nnx.ReLU(), nnx.Dense(10)]
+    model = nnx.Model(layers, loss=nnx.CrossEntropy(), optimizer=optimizer, backend=Recorder(np))
+    with pytest.raises(StepRecorded) as recorded:
+        model.fit(np.zeros((600, 64)), np.arange(600) % 10, batch_size=batch_size)
+    assert generate(recorded.value.graph).launch_count <= 4
