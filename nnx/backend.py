@@ -53,7 +53,7 @@ class EagerProgram:
 
     def bind(self, state: Arrays, fixed: Arrays) -> Run:
         names = [name for name in self.input_names if name not in fixed]
-        xp, variable = self.backend.xp, self.backend.variable
+        xp, copy = self.backend.xp, self.backend.copy
 
         def run(*inputs: Array, repeat: int = 1) -> tuple[Array, ...]:
             given = fixed | dict(zip(names, inputs, strict=True))
@@ -63,8 +63,8 @@ class EagerProgram:
                 for _ in range(repeat):
                     changed, outputs = self.step(xp, state, given)
                     outputs = tuple(xp.asarray(output, copy=True) for output in outputs)
-                    # One call of `update`, so that no signal handler sees half a step.
-                    state.update({name: variable(x) for name, x in changed.items()})
+                    # In one call, so that no signal handler sees half a step.
+                    state.update({name: copy(x) for name, x in changed.items()})
             return outputs
 
         return run
@@ -119,6 +119,10 @@ class Backend:
     def variable(self, values: Array) -> Array:
         """A copy of `values` on the device, fit to be a program's state."""
         return self.xp.asarray(self.asarray(values), copy=True)
+
+    def copy(self, array: Array) -> Array:
+        """As `variable`, for an array on the device that no compiled program will be bound to."""
+        return self.variable(array)
 
     def assign(self, arrays: Arrays, name: str, values: Array) -> None:
         """Give `arrays[name]` new values of the same shape and dtype; bound programs see them."""

@@ -22,7 +22,7 @@ from nnx.errors import InputError
 from nnx.export.onnx import write_onnx
 from nnx.inference.generation import Generation, Generator
 from nnx.inference.jacobian import Jacobian
-from nnx.inference.outputs import Finish, RowFunction, raw_outputs
+from nnx.inference.outputs import Finish, Outputs
 from nnx.inference.predictor import Predictor
 from nnx.inference.stream import Sequences, Stream, Streaming
 from nnx.inference.summary import Text, summary
@@ -40,7 +40,7 @@ from nnx.training.history import History
 from nnx.training.learner import Learner
 from nnx.training.prepare import Fit, for_one_step, from_arrays, prepare
 from nnx.training.recipe import check_logits, last_if_squashing, read_recipe
-from nnx.training.scorer import Scorer
+from nnx.training.scorer import evaluate
 from nnx.training.trainer import Trainer
 from nnx.validate import check_kind, read_dtype, read_seed, row_shape
 
@@ -99,7 +99,7 @@ class Model:
             self.reader = Reader(network, loss, schema)
             self.learner = Learner(network, replace(recipe, group=group), ranks)
             self.fitter = Fitter(self.learner)
-            self._outputs, self._jacobian = RowFunction(network, raw_outputs), Jacobian(network)
+            self._outputs, self._jacobian = Outputs(self.reader), Jacobian(network)
             self._streaming = Streaming(network)
             self._generator = Generator(self._streaming)
             self.notes: dict[str, float] = {}
@@ -283,15 +283,15 @@ class Model:
 
     def evaluate(self, x: Any, y: Any, sample_weight: Any = None) -> dict[str, float]:
         """The loss, without any penalty, and the metrics, in evaluation mode."""
-        return Scorer(self.learner, self._examples("evaluate", Data(x, y, sample_weight))).scores()
+        return evaluate(self.learner, self._examples("evaluate", Data(x, y, sample_weight)))
 
     def __call__(self, x: Any) -> Array:
         """The raw outputs, such as logits, in evaluation mode."""
-        return self._outputs(*self.reader.inputs(x))
+        return self._outputs(x)
 
     def predict(self, x: Any) -> Array:
         """What the loss implies: labels, 0 or 1, or values, shaped as the training targets were."""
-        loss, classes = self.loss, self.classes
+        loss, classes = self.reader.loss, self.reader.schema["y"].classes
         predicted = self._finished(x, loss.predict if loss else None)
         return decode(self.backend, predicted, classes) if loss and classes else predicted
 
@@ -328,9 +328,9 @@ class Model:
         return self._generator.generate(prompt, settings, seed, self.classes is not None)
 
     def _finished(self, x: Any, finish: Finish) -> Array:
-        y = self._outputs(*self.reader.inputs(x), finish)
-        has_unit_axis = y.ndim > 1 and y.shape[-1] == 1
-        return y[..., 0] if has_unit_axis and self.reader.schema["y"].flat else y
+        y = self._outputs(x, finish)
+        is_flat = self.reader.schema["y"].flat and y.ndim > 1 and y.shape[-1] == 1
+        return y[..., 0] if is_flat else y
 
     def predictor(self) -> Predictor:
         """A frozen, thread-safe, picklable callable that gives raw outputs in microseconds."""
@@ -381,7 +381,7 @@ class Model:
         if training and self.loss is not None and self.optimizer is not None:
             return Text(self.learner.program(rows).explain())
         x = Spec((rows, *structure.row_shape), structure.input_dtype(self.dtype))
-        return Text(self._outputs.compiled.program({"x": x}, True).explain())
+        return Text(self._outputs.function.compiled.program({"x": x}, True).explain())
 
     def save(self, path: PathLike) -> None:
         """Write one file from which `nnx.load` can predict and train on. Only rank 0 writes.

@@ -54,7 +54,7 @@ def test_few_programs_serve_every_batch_size_and_few_are_kept(monkeypatch):
     assert len(made) <= 24
     for length in range(1, 2 * MOST_CACHED):
         model(np.ones((1, length, 5)))
-    assert len(model._outputs.compiled._runs) == MOST_CACHED
+    assert len(model._outputs.function.compiled._runs) == MOST_CACHED
 
 
 def test_one_program_serves_any_data_length_and_rate(monkeypatch):
@@ -63,7 +63,7 @@ def test_one_program_serves_any_data_length_and_rate(monkeypatch):
     for rows in (33, 50, 63):
         model.lr /= 2
         model.fit(X[:rows], Y[:rows], epochs=2)
-    assert len(made) == 2  # the step, and the check that the weights are finite
+    assert len(made) == 1
 
 
 @eager_and_compiled

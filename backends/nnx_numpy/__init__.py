@@ -38,6 +38,9 @@ class NumpyBackend(Backend):
         array[...] = values
         return array
 
+    def copy(self, array: Array) -> np.ndarray:
+        return np.array(array, order="C")
+
     def assign(self, arrays: Arrays, name: str, values: Array) -> None:
         values, target = self.asarray(values), arrays[name]
         if values.shape != target.shape or values.dtype != target.dtype:  # quicker than `spec`

@@ -12,7 +12,8 @@ CACHE_LINE = 64
 
 def aligned_empty(shape: Shape, dtype: DTypeLike, alignment: int = CACHE_LINE) -> np.ndarray:
     memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + alignment, np.uint8)
-    start = round_up(memory.ctypes.data, alignment) - memory.ctypes.data
+    address = memory.ctypes.data
+    start = round_up(address, alignment) - address
     return np.ndarray(shape, dtype, memory, start)
 
 

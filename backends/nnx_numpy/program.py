@@ -63,11 +63,12 @@ class NativeProgram:
             native = functools.partial(_run_with_all_reduces, native, code.all_reduces)
         bound = (*(state[name] for name in self.state), *plan.constants.values())
         slots: list[Any] = [fixed.get(name) for name in self.inputs]
-        unfixed = [
-            (i, name, tuple(spec.shape), np.dtype(spec.dtype))
-            for i, (name, spec) in enumerate(self.inputs.items())
-            if name not in fixed
-        ]
+        unfixed = []
+        for i, (name, spec) in enumerate(self.inputs.items()):
+            if name not in fixed:
+                fixed_axes = slice(1 if spec.shape[:1] == (ANY_ROWS,) else 0, None)
+                shape = tuple(spec.shape)[fixed_axes]
+                unfixed.append((i, name, np.dtype(spec.dtype), len(spec.shape), fixed_axes, shape))
         output_types = [(buffer.shape, np.dtype(buffer.dtype)) for buffer in plan.outputs]
         scratch_memory = Scratch(scratch.POOL, code.scratch_bytes)
         dispatch = ThreadDispatcher(native, compiled.threads, code.cycles)
@@ -75,9 +76,9 @@ class NativeProgram:
         def run(*inputs: np.ndarray, repeat: int = 1) -> tuple[np.ndarray, ...]:
             # By referring to `self`, this function keeps the machine code alive.
             given = slots.copy()
-            for (i, name, shape, dtype), x in zip(unfixed, inputs, strict=True):
-                same_type = type(x) is np.ndarray and x.shape == shape and x.dtype is dtype
-                if not (same_type and x.flags.c_contiguous):
+            for (i, name, dtype, ndim, fixed_axes, shape), x in zip(unfixed, inputs, strict=True):
+                same_type = type(x) is np.ndarray and x.dtype is dtype and x.ndim == ndim
+                if not (same_type and x.shape[fixed_axes] == shape and x.flags.c_contiguous):
                     check_argument(name, x, self.inputs[name])
                 given[i] = x
             if repeat < 1:
@@ -100,7 +101,7 @@ class NativeProgram:
         block = scratch.native_block(code.scratch_bytes)
         if block is None:
             return run
-        inputs = [(shape, dtype) for _, _, shape, dtype in unfixed]
+        inputs = [(shape, dtype) for _, _, dtype, _, _, shape in unfixed]
         return native_call(run, native, bound, inputs, output_types, block)
 
     def explain(self) -> str:

@@ -16,6 +16,8 @@ def is_sparse(x: Any) -> bool:
 
 def on_host(name: str, values: Any) -> np.ndarray:
     """Anything but an array of the backend, as a NumPy array of numbers, text or objects."""
+    if type(values) is np.ndarray and values.dtype != object:
+        return values
     listed = isinstance(values, list | tuple)
     for part in values if listed and values and hasattr(values[0], "shape") else [values]:
         if isinstance(part, np.ndarray) and np.any(getattr(part, "mask", False)):

@@ -6,6 +6,7 @@ import numpy as np
 
 from nnx.arrays import Array, Arrays, Namespace
 from nnx.backend import Backend
+from nnx.compiler.caching import cached_property
 from nnx.data.convert import is_sparse, take_rows
 from nnx.kernels.primitives import take_in_range
 
@@ -24,25 +25,21 @@ class Feed:
 
     def __init__(self, backend: Backend, fields: Arrays, beside: "Feed | None" = None) -> None:
         self.backend, self.fields = backend, fields
-        self.streams: bool = beside is not None and beside.streams
-        total = 0
-        for x in fields.values():
-            if isinstance(x, np.ndarray):
-                total += x.nbytes
-                self.streams |= x.nbytes > COPY_BYTES and not x.flags.c_contiguous
-            elif is_sparse(x):
-                total += math.prod(x.shape) * x.dtype.itemsize
-                self.streams |= total > STREAM_BYTES
-        limit = backend.table_bytes or math.inf
-        self.streams |= beside is None and total > limit
-        self.capacity = int(min(STREAM_BYTES, limit / 4) * len(fields["y"]) / total)
-        """The rows to stream at a time."""
+        self.streams: bool = beside.streams if beside else _must_stream(backend, fields)
         self.tables: Arrays = {}
         for name, x in fields.items():
-            if not self.streams and beside is not None and beside.fields.get(name) is x:
+            if self.streams:
+                self.tables[name] = upload(backend, x, slice(1))
+            elif beside is not None and beside.fields.get(name) is x:
                 self.tables[name] = beside.tables[name]
             else:
-                self.tables[name] = upload(backend, x, slice(1) if self.streams else slice(None))
+                self.tables[name] = upload(backend, x)
+
+    @cached_property
+    def capacity(self) -> int:
+        """The rows to stream at a time."""
+        most_bytes = min(STREAM_BYTES, (self.backend.table_bytes or math.inf) / 4)
+        return int(most_bytes * len(self.fields["y"]) / sum(map(_host_bytes, self.fields.values())))
 
     def stream(self, order: np.ndarray) -> np.ndarray:
         """Put only these rows in the tables, and return the order in which they are there."""
@@ -52,9 +49,30 @@ class Feed:
         return np.where(real, places, ~places)
 
 
-def upload(backend: Backend, x: Array, rows: np.ndarray | slice = slice(None)) -> Array:
-    """Those rows of a field, dense and on the device."""
-    return backend.asarray(take_rows(backend, x, rows))
+def _host_bytes(x: Array) -> int:
+    """Of a field that is not on the device yet, once it is dense."""
+    if isinstance(x, np.ndarray):
+        return x.nbytes
+    return math.prod(x.shape) * x.dtype.itemsize if is_sparse(x) else 0
+
+
+def _must_stream(backend: Backend, fields: Arrays) -> bool:
+    total = 0
+    for x in fields.values():
+        size = _host_bytes(x)
+        if size > COPY_BYTES and isinstance(x, np.ndarray) and not x.flags.c_contiguous:
+            return True
+        if size > STREAM_BYTES and is_sparse(x):
+            return True
+        total += size
+    return total > (backend.table_bytes or math.inf)
+
+
+def upload(backend: Backend, x: Array, rows: np.ndarray | slice | None = None) -> Array:
+    """Those rows of a field, by default all, dense and on the device."""
+    if rows is None and isinstance(x, np.ndarray):
+        return backend.asarray(x)
+    return backend.asarray(take_rows(backend, x, slice(None) if rows is None else rows))
 
 
 def gather(xp: Namespace, tables: Arrays, rows: Array, has_fillers: bool) -> Arrays:

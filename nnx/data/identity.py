@@ -35,7 +35,10 @@ def fingerprint(backend: Backend, data: Data) -> int:
     for some in np.split(rows, 8) if is_sparse(x) else [rows]:  # sparse rows may be very wide
         total = _checksum(to_host(backend, take_rows(backend, x, some)), total)
     for name, part in (("y", data.y), ("sample_weight", data.weights)):
-        total = _checksum(on_host(name, to_host(backend, part)), total)
+        if part is None:
+            total = zlib.crc32(b"None", total)
+        else:
+            total = _checksum(on_host(name, to_host(backend, part)), total)
     return total
 
 

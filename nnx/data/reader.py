@@ -159,8 +159,7 @@ class Reader:
         if structure.ids is not None:
             check_ids(name, part, backend, structure.ids, columns)
             return x, structure, columns
-        dtype = network.wide if structure.scalings else network.dtype
-        check_finite(name, part, backend, structure.input_dtype(dtype), columns)
+        check_finite(name, part, backend, structure.widest_input, columns)
         for places, count in structure.id_columns:
             rows = to_host(backend, take_rows(backend, part, slice(None)))
             ids = rows.reshape(len(rows), -1)[:, places]

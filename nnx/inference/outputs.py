@@ -1,6 +1,8 @@
 """Results in evaluation mode for any number of rows, from a few programs."""
 
 from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -8,6 +10,8 @@ from nnx.arrays import Array, Arrays, Namespace, Spec
 from nnx.backend import Run
 from nnx.data.batches import bucket
 from nnx.data.convert import take_rows
+from nnx.data.reader import Reader
+from nnx.data.values import is_moderate
 from nnx.runtime.compiled import Cache, Results
 from nnx.runtime.forward import Forward
 from nnx.runtime.network import Network, predict
@@ -18,6 +22,9 @@ OfRows = Callable[[Namespace, Forward, Groups, Array], Array]
 """A pure function of the layers, their variables and a batch, with a result for each row."""
 
 Finish = Callable[[Namespace, Array], Array] | None
+
+
+_counting = lru_cache(maxsize=32)(np.arange)
 
 
 def raw_outputs(xp: Namespace, forward: Forward, variables: Groups, x: Array) -> Array:
@@ -43,8 +50,8 @@ class RowFunction:
     def __call__(self, x: Array, structure: Structure, finish: Finish = None) -> Array:
         """`finish` of the results for checked `x`: on the device if `x` is, or else on the host."""
         backend, rows = self._backend, x.shape[0]
-        spec = self._specs.get((type(x), x.shape, x.dtype)) or self._chunk_spec(x, structure)
-        run, size = self.compiled.run_for({"x": spec}, True), spec.shape[0]
+        run, spec = self._chunk_run(x, structure)
+        size = spec.shape[0]
         if isinstance(x, np.ndarray) and rows <= size:
             return self._on_host(run, spec, x, finish)
         if backend.owns(x):
@@ -56,16 +63,25 @@ class RowFunction:
             result[start : start + size] = y
         return result
 
-    def _chunk_spec(self, x: Array, structure: Structure) -> Spec:
-        most = self._network.most_rows(structure, self.passes(structure))
-        given = self._backend.spec(x).dtype if self._backend.owns(x) else x.dtype.name
-        spec = Spec((bucket(x.shape[0], most), *x.shape[1:]), structure.input_dtype(given))
-        return self._specs.keep((type(x), x.shape, x.dtype), spec)
+    def in_one_call(self, x: np.ndarray, structure: Structure) -> Callable[..., Array] | None:
+        """A function of `(x, finish)` for arrays like this one, unless they need several chunks."""
+        run, spec = self._chunk_run(x, structure)
+        return partial(self._on_host, run, spec) if len(x) <= spec.shape[0] else None
+
+    def _chunk_run(self, x: Array, structure: Structure) -> tuple[Run, Spec]:
+        key = type(x), x.shape, x.dtype
+        spec = self._specs.get(key)
+        if spec is None:
+            most = self._network.most_rows(structure, self.passes(structure))
+            given = self._backend.spec(x).dtype if self._backend.owns(x) else x.dtype.name
+            shape = bucket(x.shape[0], most), *x.shape[1:]
+            spec = self._specs.keep(key, Spec(shape, structure.input_dtype(given)))
+        return self.compiled.run_for({"x": spec}, True), spec
 
     def _on_host(self, run: Run, spec: Spec, x: np.ndarray, finish: Finish) -> np.ndarray:
         backend, count, size = self._backend, len(x), spec.shape[0]
         if count < size:  # the last row stands in for those that are missing
-            x = x.take(np.arange(size), axis=0, mode="clip")
+            x = x.take(_counting(size), axis=0, mode="clip")
         y = run(backend.asarray(np.asarray(x, spec.dtype)))[0]
         if isinstance(y, np.ndarray):
             y = y[:count] if count < size else y
@@ -84,3 +100,24 @@ class RowFunction:
                 y = y[: min(size, rows - start), ...]
                 pieces.append(y if finish is None else finish(xp, y))
             return xp.concat(pieces)
+
+
+class Outputs:
+    """The raw outputs for data as users hold it."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self._variables = reader, reader.network.variables
+        self.function = RowFunction(reader.network, raw_outputs)
+        self._passed = Cache()
+        """For arrays like one that has passed the checks, which then need only be finite."""
+
+    def __call__(self, given: Any, finish: Finish = None) -> Array:
+        key = type(given) is np.ndarray and (given.shape, given.dtype, self._variables.layout)
+        call = self._passed.get(key)
+        if call and is_moderate(given):
+            return call(given, finish)
+        x, structure = self._reader.inputs(given)
+        has_ids = structure.ids is not None or structure.id_columns
+        if key and x is given and x.dtype.kind == "f" and not has_ids:
+            self._passed.keep(key, self.function.in_one_call(x, structure))
+        return self.function(x, structure, finish)

@@ -57,7 +57,9 @@ class CrossEntropy(Loss):
                 f"y: expected labels {shape[:-1]} or probabilities {shape}, got shape {y.shape}; "
                 "give each row one label and each class one output, and Flatten any image"
             )
-        if y.dtype.kind == "f" or y.min() < 0 or y.max() >= classes:
+        # Read as unsigned, a negative label is a huge one, so one pass finds both.
+        unsigned = y.view(f"u{y.itemsize}")
+        if y.dtype.kind == "f" or unsigned.max() >= min(classes, 2 ** (8 * y.itemsize - 1)):
             wrong = (y < 0) | (y >= classes) | (y % 1 != 0)
             if self.ignore_index is not None:
                 wrong &= y != self.ignore_index

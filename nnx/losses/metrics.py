@@ -201,10 +201,10 @@ class Scoreboard:
         return xp.concat([total for merge, x, y in pairs for total in merge(xp, x, y)])
 
     def scores(self, vector: np.ndarray) -> dict[str, float]:
-        loss, *others = self._split(vector.tolist())
-        scores = {"loss": _ratio(loss)}
-        for metric, totals in zip(self.metrics, others, strict=True):
-            scores[metric.name] = metric.score(totals)
+        numbers = vector.tolist()
+        scores = {"loss": numbers[0] / numbers[1] if numbers[1] else 0.0}
+        for metric, slices in zip(self.metrics, self._slices[1:], strict=True):
+            scores[metric.name] = metric.score([numbers[part] for part in slices])
         return scores
 
     def _split(self, vector: Array) -> Iterator[Totals]:

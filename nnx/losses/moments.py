@@ -21,22 +21,31 @@ class Moments(NamedTuple):
 
 def moments(xp: Namespace, values: Array, weights: Array) -> Moments:
     """Of `values` (items, columns), which have `weights` of the same shape."""
-    weight = sum_rows(xp, weights)
-    # Distances from one of the values are small, and exactly 0 in a constant column.
-    origin = xp.max(xp.where(weights > 0, values, -math.inf), axis=0)
-    origin = xp.where(weight > 0, origin, 0.0)
-    distances = xp.where(weights > 0, values - origin, 0.0)
-    mean = share(xp, sum_rows(xp, weights * distances), weight)
-    return Moments(weight, origin + mean, root_mean_square(xp, distances - mean, weights))
+    counts, weight = weights > 0, sum_rows(xp, weights)
+    high = xp.max(xp.where(counts, values, -math.inf), axis=0)
+    low = xp.min(xp.where(counts, values, math.inf), axis=0)
+    # From here on the values lie between -1 and 0, and a constant column is exactly 0.
+    origin, unit = xp.where(weight > 0, high, 0.0), _unit(xp, high - low)
+    scaled = xp.where(counts, (values - origin) * (1 / unit), 0.0)
+    mean = share(xp, sum_rows(xp, weights * scaled), weight)
+    variance = share(xp, sum_rows(xp, weights * scaled * scaled), weight) - mean * mean
+    deviation = xp.sqrt(xp.where(variance < 0, 0.0, variance))
+    return Moments(weight, origin + unit * mean, unit * deviation)
 
 
 def root_mean_square(xp: Namespace, values: Array, weights: Array) -> Array:
     """Of each column of `values` (items, columns)."""
     values = xp.where(weights > 0, values, 0.0)
-    size = xp.max(xp.abs(values), axis=0)
-    size = xp.where(xp.isfinite(size) & (size > 0), size, 1.0)
-    squares = sum_rows(xp, weights * xp.square(values / size))
-    return size * xp.sqrt(share(xp, squares, sum_rows(xp, weights)))
+    unit = _unit(xp, xp.max(xp.abs(values), axis=0))
+    squares = sum_rows(xp, weights * xp.square(values * (1 / unit)))
+    return unit * xp.sqrt(share(xp, squares, sum_rows(xp, weights)))
+
+
+def _unit(xp: Namespace, size: Array) -> Array:
+    """`size`, where it can be divided by, and otherwise 1."""
+    return xp.where(
+        xp.isfinite(size) & (size > float(xp.finfo(size.dtype).smallest_normal)), size, 1.0
+    )
 
 
 def merged(xp: Namespace, a: Moments, b: Moments) -> Moments:

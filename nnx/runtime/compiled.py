@@ -1,7 +1,7 @@
 """A pure function of a model's variables, compiled once for each signature."""
 
 import functools
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from nnx.arrays import ANY_ROWS, Array, Arrays, Namespace, Spec, Step, dtype_name
@@ -47,7 +47,7 @@ class Compiled:
     """
 
     def __init__(
-        self, function: Function, variables: Variables, groups: Collection[str], compile: bool
+        self, function: Function, variables: Variables, groups: tuple[str, ...], compile: bool
     ) -> None:
         self._function, self._variables, self._groups = function, variables, groups
         self._compile = compile
@@ -59,17 +59,22 @@ class Compiled:
 
     def run_on(self, inputs: Arrays, *static: Hashable) -> Run:
         """The run for arrays like these."""
-        return self.run_for(specs_of(self._variables.backend.xp, inputs), *static)
+        key = static, *[(name, x.shape, x.dtype) for name, x in inputs.items()]
+        return self._known(key) or self._bind(
+            key, specs_of(self._variables.backend.xp, inputs), static
+        )
 
     def run_for(self, inputs: Mapping[str, Spec], *static: Hashable) -> Run:
-        variables = self._variables
-        if self._layout != variables.layout:
-            self._runs, self._layout = Cache(), variables.layout
-        key = (static, *inputs.items())
-        run = self._runs.get(key)
-        if run is None:
-            run = self._runs.keep(key, self.program(inputs, *static).bind(variables.bound, {}))
-        return run
+        key = static, *inputs.items()
+        return self._known(key) or self._bind(key, inputs, static)
+
+    def _known(self, key: Hashable) -> Run | None:
+        if self._layout != self._variables.layout:
+            self._runs, self._layout = Cache(), self._variables.layout
+        return self._runs.get(key)
+
+    def _bind(self, key: Hashable, inputs: Mapping[str, Spec], static: tuple[Hashable, ...]) -> Run:
+        return self._runs.keep(key, self.program(inputs, *static).bind(self._variables.bound, {}))
 
     def program(
         self, inputs: Mapping[str, Spec], *static: Hashable, state: Mapping[str, Spec] | None = None
@@ -77,7 +82,7 @@ class Compiled:
         """The program for the variables as they are, or for others of the specs `state`."""
         backend, function = self._variables.backend, self._function
         if state is None:
-            state = specs_of(backend.xp, self._variables.arrays().flat(self._groups))
+            state = specs_of(backend.xp, self._variables.flat(self._groups))
 
         def step(xp: Namespace, state: Arrays, inputs: Arrays) -> tuple[Arrays, tuple[Array, ...]]:
             changed, outputs = function(xp, Groups.from_flat(state), dict(inputs), *static)

@@ -1,6 +1,6 @@
 """Layers together with their variables on a backend."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -166,7 +166,7 @@ class Network:
         in_memory = self.backend.chunk_bytes // (passes * structure.row_bytes)
         return max(min(in_cache, in_memory), 1)
 
-    def compiled(self, function: Function, groups: Collection[str] = WEIGHTS) -> Compiled:
+    def compiled(self, function: Function, groups: tuple[str, ...] = WEIGHTS) -> Compiled:
         return Compiled(function, self.variables, groups, self.compile)
 
     def __reduce__(self) -> tuple[Any, ...]:

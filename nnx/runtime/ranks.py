@@ -37,7 +37,11 @@ class Ranks:
 
     def reduce(self, topic: str, combine: Callable[[Any, Any], Any], value: Any) -> Any:
         """The ranks' values combined, in the same order on each rank."""
-        return functools.reduce(combine, self.gather(topic, value))
+        return value
+
+    def any(self, topic: str, condition: bool) -> bool:
+        """Whether the condition holds on any rank."""
+        return condition
 
     def total(self, topic: str, values: np.ndarray) -> np.ndarray:
         return self.reduce(topic, operator.add, values)
@@ -113,6 +117,12 @@ class MpiRanks(Ranks):
                 "make the same calls on every rank, with the same number of batches"
             )
         return [value for _, value in messages]
+
+    def reduce(self, topic: str, combine: Callable[[Any, Any], Any], value: Any) -> Any:
+        return functools.reduce(combine, self.gather(topic, value))
+
+    def any(self, topic: str, condition: bool) -> bool:
+        return any(self.gather(topic, condition))
 
     def leave(self) -> None:
         """Tell the other ranks that this one exits."""

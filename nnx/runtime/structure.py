@@ -103,7 +103,7 @@ class Structure:
         """Of one row."""
         return tuple(self._training.y.shape[1:])
 
-    @property
+    @cached_property
     def outputs(self) -> int:
         """The length of the output's last axis."""
         return self.output_shape[-1] if self.output_shape else 1
@@ -141,7 +141,7 @@ class Structure:
         """The longest sequence that the layers can take, if they have a limit."""
         return self._training.shared.max_steps
 
-    @property
+    @cached_property
     def scalings(self) -> tuple[str, ...]:
         """The paths under which `Standardize` layers keep their variables, in order."""
         return tuple(self._training.shared.declared.scalings)
@@ -153,6 +153,11 @@ class Structure:
         if self._needs_exact_input and not np.can_cast(given, self.forward.dtype):
             return self.forward.wide
         return self.forward.dtype
+
+    @cached_property
+    def widest_input(self) -> str:
+        """The dtype whose range the input must lie in."""
+        return self.input_dtype(self.forward.wide if self.scalings else self.forward.dtype)
 
     @cached_property
     def _needs_exact_input(self) -> bool:
@@ -181,7 +186,7 @@ class Structure:
         larger = self._recorder.trace((ROW_COUNTS[1], *self.row_shape), training=True)
         return trains_rows_apart([self._trace, larger])
 
-    @property
+    @cached_property
     def masked(self) -> bool:
         """Whether there is an output for each step of a sequence, and some may be padding."""
         return self._training.mask is not None and len(self.output_shape) > 1

@@ -37,12 +37,12 @@ class Groups(NamedTuple):
 
     def flat(self, groups: Collection[str] | None = None) -> Arrays:
         """The arrays of these groups, by default all, under their full names."""
-        return {
-            f"{group}/{name}": array
-            for group, arrays in zip(self._fields, self, strict=True)
-            if groups is None or group in groups
-            for name, array in arrays.items()
-        }
+        flat = {}
+        for group, arrays in zip(self._fields, self, strict=True):
+            if arrays and (groups is None or group in groups):
+                for name, array in arrays.items():
+                    flat[f"{group}/{name}"] = array
+        return flat
 
 
 WEIGHTS = ("params", "state")
@@ -76,11 +76,16 @@ class Variables:
         """Held while a step or a write is under way."""
         self.turn = threading.RLock()
         """Held for an epoch or a step, since two at once would share one place in the data."""
-        self._readers: list[None] = []
+        self.readers: list[None] = []
+        """An entry for each thread that waits to read, or is reading."""
 
     def arrays(self) -> Groups:
         """The arrays themselves, not copies."""
         return Groups.from_flat(self.bound.copy())
+
+    def flat(self, groups: tuple[str, ...] = Groups._fields) -> Arrays:
+        """The same, for these groups, by full name."""
+        return {name: x for name, x in self.bound.copy().items() if name.startswith(groups)}
 
     def loop(self, name: str) -> Array:
         """A host copy of one of the `loop` variables."""
@@ -89,18 +94,17 @@ class Variables:
     @contextlib.contextmanager
     def reading(self) -> Iterator[Groups]:
         """The arrays, which like `progress` do not change during this block."""
-        self._readers.append(None)
+        self.readers.append(None)
         try:
             with self.lock:
                 self._finish()  # a signal handler may have interrupted a write
                 yield self.arrays()
         finally:
-            self._readers.pop()
+            self.readers.pop()
 
     def let_readers_in(self) -> None:
-        """Call between steps. Locks are not fair, so a reader might otherwise wait for ever."""
-        if self._readers:
-            time.sleep(0.001)
+        """Call between steps if there are `readers`, who might otherwise never get the lock."""
+        time.sleep(0.001)
 
     def write(
         self,
@@ -115,7 +119,8 @@ class Variables:
         given = {} if values is None else values.flat()
         removed = () if remove is None else remove.flat()
         with self.lock:
-            self._finish()
+            if self._unfinished:
+                self._finish()
             for name, value in given.items():  # whatever may run out of memory comes first
                 if name in removed or name not in self.bound:
                     given[name] = self.backend.variable(value)
@@ -124,8 +129,9 @@ class Variables:
             try:
                 self._unfinished = given, removed, progress or self.progress
                 self._finish()
-            finally:
-                self._finish()  # after Ctrl-C
+            except BaseException:  # such as Ctrl-C
+                self._finish()
+                raise
 
     def _finish(self) -> None:
         """Carry out the write that was begun. Doing so twice does no harm."""

@@ -69,11 +69,15 @@ class Fitter:
         variables, ranks, history = self._variables, self._learner.ranks, self.history
         total = job.source.steps and job.source.steps * epochs
         with _progress_bar(progress if ranks.rank == 0 else False, total) as bar:
-            for _ in range(epochs):
+            tick = None if bar is None else bar.update
+            for number in range(1, epochs + 1):
                 with variables.turn:
-                    scores = trainer.train(tick=None if bar is None else bar.update)
-                    if job.scorer is not None:
-                        scores |= {f"val_{name}": x for name, x in job.scorer.scores().items()}
+                    scores = trainer.train(None, tick)
+                    # Otherwise the next loss will show any weight that is not finite.
+                    if callbacks or job.validate is not None or number == epochs:
+                        trainer.recovery.check()
+                    if job.validate is not None:
+                        scores |= {f"val_{name}": x for name, x in job.validate().items()}
                     report = Report(scores, callbacks, job.checksums)
                     trainer.count_epoch(report)
                     epoch = variables.progress.epoch
@@ -85,7 +89,7 @@ class Fitter:
                 if callbacks:
                     stops = _show(model, report, callbacks)
                     history.record(epoch, report.scores())
-                if any(ranks.gather("the end of an epoch", stops)):
+                if ranks.any("the end of an epoch", stops):
                     break
 
     def _finish_last_epoch(
@@ -99,7 +103,7 @@ class Fitter:
             stops = _show(model, report, {k: x for k, x in callbacks.items() if k in waiting})
             if variables.progress.epoch in history.epochs:
                 self._record(history)
-        stops = any(self._learner.ranks.gather("the start of training", stops))
+        stops = self._learner.ranks.any("the start of training", stops)
         if not stops:
             self._learner.forget_report()
         return stops
@@ -121,7 +125,7 @@ class Fitter:
             return None
         recipe = self._learner.recipe
         names = ["loss", *(metric.name for metric in recipe.metrics)]
-        if job.scorer is not None:
+        if job.validate is not None:
             names += ["val_loss", *(f"val_{metric.name}" for metric in recipe.test_metrics)]
         return names
 

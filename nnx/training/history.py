@@ -21,15 +21,15 @@ class History(dict[str, list[float]]):
 
     def record(self, epoch: int, scores: Mapping[str, float]) -> None:
         # Doing so again for the latest epoch replaces its scores. One that it lacks is NaN.
-        if self._recorded[-1:] != [epoch]:
-            self._recorded.append(epoch)
-        count = len(self._recorded)
+        recorded = self._recorded
+        if not recorded or recorded[-1] != epoch:
+            recorded.append(epoch)
+        earlier = len(recorded) - 1
         for name in scores:
-            self.setdefault(name, [])
+            if name not in self:
+                self[name] = [math.nan] * earlier
         for name, values in self.items():
-            if len(values) < count - 1:
-                values += [math.nan] * (count - 1 - len(values))
-            values[count - 1 :] = [scores.get(name, math.nan)]
+            values[earlier:] = (scores.get(name, math.nan),)
 
     def forget_after(self, epoch: int) -> None:
         self._recorded = [number for number in self._recorded if number <= epoch]

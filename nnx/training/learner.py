@@ -10,6 +10,7 @@ import numpy as np
 
 from nnx.arrays import ANY_ROWS, Array, Arrays, Namespace, Spec
 from nnx.backend import Program, Run
+from nnx.compiler.caching import cached_property
 from nnx.data.feed import upload
 from nnx.data.labels import usual_targets
 from nnx.data.reader import Examples
@@ -17,7 +18,7 @@ from nnx.errors import DivergenceError, InputError
 from nnx.layers.base import is_within
 from nnx.losses.metrics import Scoreboard
 from nnx.optim.base import Optimizer, first_state, own_counters, state_specs
-from nnx.runtime.compiled import Compiled, Results, specs_of
+from nnx.runtime.compiled import Cache, Compiled, Results, specs_of
 from nnx.runtime.network import Network, carry_inputs
 from nnx.runtime.ranks import Ranks
 from nnx.runtime.structure import Structure
@@ -39,7 +40,7 @@ class Steps:
 
     def __init__(self, network: Network, recipe: Recipe) -> None:
         def compiled(
-            function: Callable[..., Results], groups: Collection[str], recipe: Recipe = recipe
+            function: Callable[..., Results], groups: tuple[str, ...], recipe: Recipe = recipe
         ) -> Compiled:
             def with_recipe(xp: Namespace, *arguments: Any) -> Results:
                 return function(xp, *arguments, network.need_built().forward, recipe)
@@ -56,6 +57,13 @@ class Steps:
         self.paces: dict[Hashable, int] = {}
         """By the shape of a batch, how many steps to take in one call."""
         self.rows_apart: dict[Hashable, bool] = {}
+        self.scorers = Cache()
+        self._network, self._frozen = network, recipe.frozen
+
+    @cached_property
+    def trained_paths(self) -> list[str]:
+        paths = self._network.variables.arrays().params
+        return [path for path in paths if not is_within(path, self._frozen)]
 
 
 class Learner:
@@ -68,9 +76,11 @@ class Learner:
         self.has_optimizer_state = False
         self.runs = 0
         """Counts the calls of programs that train."""
+        self.finite_checks = 0
         self.scoreboard = Scoreboard((), 1)
         """The layout of the variable `loop/totals`."""
         self._ready_for: Hashable = None
+        self._placed: Hashable = None
         seed = np.random.SeedSequence(network.seed).generate_state(2).view(np.int32)
         strength = recipe.penalty.strength if recipe.penalty else 0
         loop = {"seed": seed, "penalty": np.array(strength, network.dtype), "totals": np.zeros(2)}
@@ -143,10 +153,10 @@ class Learner:
         """Get ready to train on rows of this structure. All ranks then have the same variables."""
         variables = self.variables
         state = structure.outputs, self.steps, variables.edits, variables.progress.lr
-        if not any(self.ranks.gather("state", state != self._ready_for)):
+        if not self.ranks.any("state", state != self._ready_for):
             return
         params, recipe = variables.arrays().params, self.recipe
-        if len(self._frozen_params()) == len(params):
+        if not self.steps.trained_paths:
             raise InputError(
                 "there are no weights to train; add a layer with some, or unfreeze one"
             )
@@ -167,7 +177,7 @@ class Learner:
     def _agree(self) -> None:
         """Check that the ranks' models match, and take rank 0's variables."""
         network, variables, recipe = self.network, self.variables, self.recipe
-        arrays = dict(sorted(variables.arrays().flat().items()))
+        arrays = dict(sorted(variables.flat().items()))
         settings = {
             "layers": network.layers,
             "dtype": network.dtype,
@@ -192,16 +202,32 @@ class Learner:
 
     def run(self, run: Run, inputs: Collection[Array], repeat: int = 1) -> tuple[Array, ...]:
         """Take steps that change the variables."""
-        self.variables.let_readers_in()
-        with self.variables.lock, self.ranks.stepping():
+        variables = self.variables
+        if variables.readers:
+            variables.let_readers_in()
+        with variables.lock:
             self.runs += 1
-            return run(*inputs, repeat=repeat)
+            if self.ranks.size > 1:
+                with self.ranks.stepping():
+                    return run(*inputs, repeat=repeat)
+            # Without a keyword, a small step is called with no Python in between.
+            return run(*inputs) if repeat == 1 else run(*inputs, repeat=repeat)
+
+    def place_rows(self, order_start: int, first_row: int) -> None:
+        """Tell the steps which batch their order begins with, and their first row's place in it."""
+        placed = order_start, first_row, self.variables.edits
+        if placed != self._placed:
+            self._placed = None  # in case of Ctrl-C
+            self.variables.write(
+                Groups(loop=counters(order_start=order_start, first_row=first_row))
+            )
+            self._placed = placed
 
     def batch_inputs(self, examples: Examples) -> Arrays:
         """The fields on the device, for a batch that is made of the examples of all the ranks."""
         if self.ranks.size > 1:
             earlier = self.ranks.gather("a batch", examples.rows)[: self.ranks.rank]
-            self.variables.write(Groups(loop=counters(first_row=sum(earlier))))
+            self.place_rows(0, sum(earlier))
         return self._upload(examples)
 
     def _upload(self, examples: Examples) -> Arrays:
@@ -220,7 +246,9 @@ class Learner:
         """One update. Returns the loss before it and, for a stream's `carry`, the new one."""
         with self.variables.turn:
             self.prepare(examples.structure)
-            inputs = self.batch_inputs(examples) | carry_inputs(carry or {})
+            inputs = self.batch_inputs(examples)
+            if carry:
+                inputs |= carry_inputs(carry)
             run = self.steps.single.run_on(inputs, max_steps, carry is not None)
             result, *new_carry = self.run(run, inputs.values())
         loss = float(result)
@@ -229,22 +257,20 @@ class Learner:
                 f"training diverged: the loss is {loss} at step {self.variables.loop('step') + 1}, "
                 f"which was not taken. {REMEDY}"
             )
-        return loss, dict(zip(carry or (), new_carry, strict=True))
+        return loss, dict(zip(carry, new_carry, strict=True)) if carry else {}
 
     def gradients(self, examples: Examples) -> tuple[float, Arrays]:
-        backend, frozen = self.network.backend, self.recipe.frozen
-        paths = [path for path in self.variables.arrays().params if not is_within(path, frozen)]
+        backend, paths = self.network.backend, self.steps.trained_paths
         loss, *grads = self.steps.gradients(self._upload(examples))
         if not backend.owns(examples.fields["x"]):
             grads = [backend.to_numpy(grad) for grad in grads]
-        by_path = dict(zip(sorted(paths), grads, strict=True))
-        return float(loss), {path: by_path[path] for path in paths}
+        return float(loss), dict(zip(paths, grads, strict=True))
 
     def program(self, batch_size: int) -> Program:
         """The step that `fit` would run on rows like those that the weights were made for."""
         network, recipe, structure = self.network, self.recipe, self.network.need_built()
         assert recipe.optimizer is not None
-        state = Groups.from_flat(specs_of(network.backend.xp, self.variables.arrays().flat()))
+        state = Groups.from_flat(specs_of(network.backend.xp, self.variables.flat()))
         if not self.has_optimizer_state:
             state.optimizer.update(self.optimizer_specs(recipe.optimizer))
         size = Scoreboard(recipe.metrics, structure.outputs).size

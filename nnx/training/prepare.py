@@ -1,7 +1,8 @@
 """Reads the arguments of `fit` into a source of batches and a scorer. All checks come first."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from nnx.data.values import LARGEST
 from nnx.data.weights import row_labels, weight_totals, with_class_weights
 from nnx.errors import InputError
 from nnx.runtime import targets
+from nnx.runtime.progress import Scores
 from nnx.training.learner import Learner
 from nnx.training.recipe import check_logits
 from nnx.training.scaling import check_measured, check_target_scaling, chunks, measure
@@ -55,7 +57,7 @@ class Job(NamedTuple):
     """What one call of `fit` trains and validates on."""
 
     source: Source
-    scorer: Scorer | None
+    validate: Callable[[], Scores] | None
     checksums: tuple[int, int]
     """Of the rows behind the training scores, and of those behind the validation scores."""
 
@@ -116,8 +118,8 @@ def from_arrays(
         measure(network, loss, lambda: chunks(network, examples, mine), ranks)
     batch_size = options.batch_size or BATCH_SIZE
     source = RowSource(learner, examples, rows, batch_size, options.shuffle, sharded, checksum)
-    scorer = _scorer(learner, held_out, source.feed if options.validation_split else None)
-    return Job(source, scorer, (checksum, (held_out or training).checksum))
+    validate = _validator(learner, held_out, source.feed if options.validation_split else None)
+    return Job(source, validate, (checksum, (held_out or training).checksum))
 
 
 def _from_batches(
@@ -166,15 +168,15 @@ def _from_batches(
     begun = [itertools.chain([first], read(items))]
 
     def batches() -> Iterator[Examples]:
-        seen = totals
+        seen = totals.tolist()
         for batch in begun.pop() if begun else read(start()):
             if not known and "weights" in batch.fields:  # the mean so far must do
-                seen = seen + ranks.total("weights", weight_totals(loss, batch))
+                seen = (seen + ranks.total("weights", weight_totals(loss, batch))).tolist()
             yield _with_mean_weight(batch, seen) if seen[0] else batch
 
     checksum = held_out.checksum if held_out else 0
     source = BatchSource(learner, batches, first.structure, checksum)
-    return Job(source, _scorer(learner, held_out, None), (0, checksum))
+    return Job(source, _validator(learner, held_out, None), (0, checksum))
 
 
 def for_one_step(learner: Learner, reader: Reader, data: Data) -> Examples:
@@ -217,7 +219,8 @@ def _read(
 
 
 def _as_data(name: str, item: Any) -> Data:
-    if not isinstance(item, tuple | list) or len(item) not in (2, 3) or np.isscalar(item[0]):
+    is_sequence = isinstance(item, (tuple, list)) and len(item) in (2, 3)
+    if not is_sequence or (type(item[0]) is not np.ndarray and np.isscalar(item[0])):
         raise InputError(f"{name}: expected (x, y) or (x, y, sample_weight), got {item!r:.60}")
     return Data(*item)
 
@@ -270,7 +273,7 @@ def _check_largest(learner: Learner, weights: np.ndarray) -> None:
         raise InputError(f"sample_weight: the largest is {largest:.2g}; divide them all by that")
 
 
-def _with_mean_weight(examples: Examples, totals: np.ndarray) -> Examples:
+def _with_mean_weight(examples: Examples, totals: Any) -> Examples:
     """Have each batch divided by the mean weight of all items.
 
     Its own weight would undo the weights: a rare, heavy row would fill only its own batch.
@@ -288,7 +291,12 @@ def _my_rows(learner: Learner, part: _Rows) -> np.ndarray:
     return np.array_split(part.rows, ranks.size)[ranks.rank]
 
 
-def _scorer(learner: Learner, held_out: _Rows | None, beside: Feed | None) -> Scorer | None:
+def _validator(
+    learner: Learner, held_out: _Rows | None, beside: Feed | None
+) -> Callable[[], Scores] | None:
+    """Fields that the feed `beside` has on the device already are not sent again."""
     if held_out is None:
         return None
-    return Scorer(learner, held_out.examples, _my_rows(learner, held_out), learner.ranks, beside)
+    scorer = Scorer(learner, held_out.examples, _my_rows(learner, held_out))
+    feed = Feed(learner.network.backend, held_out.examples.fields, beside)
+    return functools.partial(scorer.scores, feed, learner.ranks)

@@ -8,11 +8,13 @@ replay finds the last one whose loss was no higher than usual.
 import math
 import time
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
 from nnx.arrays import Array, Arrays
+from nnx.data.convert import to_host
+from nnx.data.values import is_moderate
 from nnx.errors import DivergenceError
 from nnx.runtime.progress import Progress
 from nnx.runtime.variables import LEARNED, Groups
@@ -25,17 +27,15 @@ SNAPSHOT_SHARE = 0.01
 MOST_RISE = 3.0
 """How far above its usual level the loss may be, as a multiple of that, before it is suspect."""
 
-MOST_LOGGED = 1000
-"""How many chunks with a suspect loss to log before giving up the replay."""
+HOST_CHECKS = 500
+"""How often NumPy checks that the weights are finite, before compiling the check begins to pay."""
+
+MOST_LOGGED = 2000
+"""How long the log may grow while the loss is suspect, before the replay is given up."""
 
 
-class Chunk(NamedTuple):
-    """Steps that are taken in one call, and the progress before them."""
-
-    progress: Progress
-    span: Span
-    first: int
-    steps: int
+Chunk = tuple[Progress, Span, int, int]
+"""Steps that were taken in one call: the progress before them, their span, first step and count."""
 
 
 def follow(level: float | None, loss: float) -> float:
@@ -60,7 +60,6 @@ class Recovery:
         """The chunks since the snapshot. None if they cannot be replayed."""
         self._seen: Hashable = None
         self._seconds_left = 0.0
-        self._suspect_chunks = 0
         self._start: tuple[Progress, float | None] = Progress(), None
         """The progress and the level at the snapshot."""
 
@@ -84,14 +83,14 @@ class Recovery:
             self.end_log()
             self._seen = self._now()
             return
-        start, arrays = time.perf_counter(), variables.arrays().flat()
+        start, arrays = time.perf_counter(), variables.flat()
         self._seen, self._layout = None, -1  # in case of Ctrl-C
         if same_arrays:
             for name, array in arrays.items():
                 backend.assign(self._snapshot, name, array)
         else:
             self._snapshot = {}  # frees the old one first
-            self._snapshot = {name: backend.variable(array) for name, array in arrays.items()}
+            self._snapshot = {name: backend.copy(array) for name, array in arrays.items()}
         self._start = variables.progress, self.level
         self._log = [] if self._repeatable else None
         self._seen, self._layout = self._now(), variables.layout
@@ -115,8 +114,7 @@ class Recovery:
         level = self.level
         self.suspect = bool(level and loss > level + MOST_RISE * abs(level))
         self.level = follow(level, loss)
-        self._suspect_chunks = self._suspect_chunks + 1 if self.suspect else 0
-        if self._suspect_chunks > MOST_LOGGED:
+        if self.suspect and self._log and len(self._log) > MOST_LOGGED:
             self.end_log()
 
     def check(self) -> None:
@@ -125,17 +123,25 @@ class Recovery:
             self._go_back()
 
     def _is_finite(self) -> bool:
-        is_finite = float(self._learner.finite_check({})[0]) == 0
-        if not is_finite:  # a layer or an optimizer may keep an infinity on purpose
-            arrays = self._variables.arrays().flat(LEARNED)
-            is_finite = all(
-                self._all_finite(array) or not self._all_finite(self._snapshot.get(name, array))
-                for name, array in arrays.items()
-            )
-        return all(self._learner.ranks.gather("a check", is_finite))
+        learner = self._learner
+        learner.finite_checks += 1
+        on_host = self._variables.backend.name == "numpy"
+        compiled = not on_host or (learner.finite_checks > HOST_CHECKS and learner.network.compile)
+        passed = compiled and float(learner.finite_check({})[0]) == 0
+        return not learner.ranks.any("a check", not passed and self._has_new_infinity())
+
+    def _has_new_infinity(self) -> bool:
+        """Or NaN. A layer or optimizer may keep one on purpose, so the snapshot's do not count."""
+        arrays = self._variables.flat(LEARNED)
+        return any(
+            not self._all_finite(array) and self._all_finite(self._snapshot.get(name, array))
+            for name, array in arrays.items()
+        )
 
     def _all_finite(self, array: Array) -> bool:
-        return bool(np.isfinite(self._variables.backend.to_numpy(array)).all())
+        return is_moderate(array) or bool(
+            np.isfinite(to_host(self._variables.backend, array)).all()
+        )
 
     def _go_back(self) -> NoReturn:
         lr = self._variables.progress.lr
@@ -164,9 +170,9 @@ class Recovery:
             return self._where(), 0
         no_totals = Groups(loop={"totals": np.zeros_like(variables.loop("totals"))})
         self._restore()
-        for number, chunk in enumerate(self._single_steps()):
+        for number, (span, step) in enumerate(self._logged_steps()):
             variables.write(no_totals)
-            chunk.span.take(chunk.first, 1)
+            span.take(step, 1)
             total, count = variables.loop("totals")[:2].tolist()
             if count and math.isfinite(total):
                 good_steps = number if not level or total / count <= level else good_steps
@@ -175,26 +181,26 @@ class Recovery:
                 break
         return self._where(), good_steps
 
-    def _single_steps(self) -> Iterator[Chunk]:
-        for chunk in self._log or ():
-            self._enter(chunk)
-            for step in range(chunk.first, chunk.first + chunk.steps):
-                yield chunk._replace(first=step, steps=1)
+    def _logged_steps(self) -> Iterator[tuple[Span, int]]:
+        for progress, span, first, count in self._log or ():
+            self._enter(progress, first)
+            for step in range(first, first + count):
+                yield span, step
 
     def _replay(self, steps: int) -> None:
         """Go to `steps` steps after the snapshot."""
         self._restore()
-        for chunk in self._log or ():
-            self._enter(chunk)
+        for progress, span, first, count in self._log or ():
+            self._enter(progress, first)
             if steps:
-                chunk.span.take(chunk.first, min(chunk.steps, steps))
-            if steps < chunk.steps:
+                span.take(first, min(count, steps))
+            if steps < count:
                 break
-            steps -= chunk.steps
+            steps -= count
 
     def _restore(self) -> None:
         self._variables.write(Groups.from_flat(self._snapshot), self._start[0])
 
-    def _enter(self, chunk: Chunk) -> None:
-        lr = np.array(chunk.progress.lr, self._learner.network.dtype)
-        self._variables.write(Groups(loop=counters(batch=chunk.first) | {"lr": lr}), chunk.progress)
+    def _enter(self, progress: Progress, batch: int) -> None:
+        lr = np.array(progress.lr, self._learner.network.dtype)
+        self._variables.write(Groups(loop=counters(batch=batch) | {"lr": lr}), progress)

@@ -14,8 +14,7 @@ from nnx.data.reader import Examples
 from nnx.errors import InputError
 from nnx.runtime.compiled import table_specs
 from nnx.runtime.structure import Structure
-from nnx.runtime.variables import Groups
-from nnx.training.learner import Learner, counters
+from nnx.training.learner import Learner
 
 
 class Span(NamedTuple):
@@ -84,7 +83,7 @@ class RowSource:
         spans, stop = [], 0
         for stepper, rows in zip(self._steppers, arrange(order, self._batchings), strict=True):
             start = stop
-            for steps, first_row in stepper.batching.first_rows():
+            for steps, first_row in stepper.first_rows:
                 stop += steps
                 spans.append(Span(stop, functools.partial(stepper.take, rows, start, first_row)))
         return spans
@@ -95,13 +94,13 @@ class _Stepper:
 
     def __init__(self, learner: Learner, feed: Feed, batching: Batching, index: np.dtype) -> None:
         self.learner, self.feed, self.batching = learner, feed, batching
+        self.first_rows = batching.first_rows()
         order = Spec((ANY_ROWS,), f"int{8 * index.itemsize}")
         self._specs = table_specs(feed.backend.xp, feed.tables) | {"order": order}
         self._run: Run | None = None
         self._bound_to: Hashable = None
         self._order: np.ndarray | None = None
         self._on_device: Arrays = {}
-        self._set_up_for: Hashable = None
 
     def take(self, order: np.ndarray, start: int, first_row: int, first: int, count: int) -> None:
         """Take `count` steps from step `first` on. `order` begins with the rows of step `start`."""
@@ -130,10 +129,8 @@ class _Stepper:
             else:
                 self._on_device["order"] = backend.variable(order)
             self._order = order
-        if self._set_up_for != (start, first_row, learner.runs, variables.edits):
-            variables.write(Groups(loop=counters(order_start=start, first_row=first_row)))
+        learner.place_rows(start, first_row)
         learner.run(self._run, (*self.feed.tables.values(), self._on_device["order"]), count)
-        self._set_up_for = start, first_row, learner.runs, variables.edits
 
 
 class BatchSource:

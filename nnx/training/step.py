@@ -256,9 +256,9 @@ def single_step(
 def gradient_step(
     xp: Namespace, variables: Groups, batch: Arrays, forward: Forward, recipe: Recipe
 ) -> Results:
-    """The loss, then the gradient of each parameter that is trained, in the order of the paths."""
+    """The loss, then the gradient of each parameter that is trained."""
     loss, _, grads, _ = differentiate(xp, forward, recipe, variables, batch)
-    return Groups(), (loss, *(grads[path] for path in sorted(grads)))
+    return Groups(), (loss, *(grads[path] for path in variables.params if path in grads))
 
 
 def score_step(

@@ -1,16 +1,15 @@
 """The one training loop: the steps of an epoch, many to a call, over any source of batches."""
 
-import functools
 import math
 import time
 from collections.abc import Callable
 
 import numpy as np
 
-from nnx.runtime.progress import Report, Scores
+from nnx.runtime.progress import Progress, Report, Scores
 from nnx.runtime.variables import Groups
 from nnx.training.learner import Learner, counters
-from nnx.training.recovery import Chunk, Recovery
+from nnx.training.recovery import Recovery
 from nnx.training.sources import Source, Span
 
 CHUNK_SECONDS = 0.05
@@ -30,11 +29,14 @@ class Trainer:
         self.recovery = recovery or Recovery(learner, repeatable=source.steps is not None)
         self._totals: np.ndarray | None = None
         """Of the steps taken so far in this epoch."""
+        self._counted: tuple[Progress | None, int] = None, 0
+        """The progress and the learner's `runs` when this trainer last ended an epoch."""
 
     def epoch(self, order: np.ndarray | None = None) -> Scores:
         """Finish the current epoch, and return its scores. `order` lists the rows to use."""
         with self._variables.turn:
             scores = self.train(order)
+            self.recovery.check()
             self.count_epoch(None)
         return scores
 
@@ -53,22 +55,27 @@ class Trainer:
                     done += steps
                     if tick:
                         tick(steps)
-            self.recovery.check()
         if self.source.steps is None:
             variables.write(progress=variables.progress._replace(exhausted=True))
-        merge = functools.partial(learner.scoreboard.merged, np)
-        return learner.scoreboard.scores(learner.ranks.reduce("scores", merge, self._totals))
+        totals = learner.ranks.reduce("scores", self._merge, self._totals)
+        return learner.scoreboard.scores(totals)
+
+    def _merge(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return self._learner.scoreboard.merged(np, a, b)
 
     def count_epoch(self, report: Report | None) -> None:
         """Move on to the next epoch, once this one has been trained and scored."""
-        progress = self._variables.progress
-        progress = progress._replace(epoch=progress.epoch + 1, exhausted=False, report=report)
+        epoch, source, _, lr, _, callbacks = self._variables.progress
+        progress = Progress(epoch + 1, source, False, lr, report, callbacks)
         self._variables.write(FIRST_BATCH, progress)
+        self._counted = progress, self._learner.runs
 
     def _resume(self) -> int:
         """How many steps of the current epoch have been taken, if they were on these batches."""
         variables, source = self._variables, self.source
         progress = variables.progress
+        if progress is self._counted[0] and self._learner.runs == self._counted[1]:
+            return 0  # known without asking the device
         # Files of format 1 have only the first part of the identity.
         same = progress.source and source.identity[: len(progress.source)] == progress.source
         if same and (source.steps is not None or progress.exhausted):
@@ -79,21 +86,23 @@ class Trainer:
     def _take_chunk(self, span: Span, first: int) -> int:
         """Take steps for about `CHUNK_SECONDS`, and return their number."""
         learner, recovery, key = self._learner, self.recovery, self.source.batch_shape
-        # A first step on its own shows the recovery the loss's level.
-        pace = 1 if recovery.level is None else learner.steps.paces.get(key, 1)
-        mine = min(pace, span.stop - first), recovery.is_due()
-        steps, is_due = learner.ranks.reduce("steps", _fewer_or_due, mine)
+        steps, is_due = span.stop - first, recovery.is_due()
+        if steps > 1:
+            # A first step on its own shows the recovery the loss's level.
+            steps = 1 if recovery.level is None else min(learner.steps.paces.get(key, 1), steps)
+        if learner.ranks.size > 1:
+            steps, is_due = learner.ranks.reduce("steps", _fewer_or_due, (steps, is_due))
         if is_due:
             recovery.renew()
-        chunk, start = Chunk(self._variables.progress, span, first, steps), time.perf_counter()
+        progress, start = self._variables.progress, time.perf_counter()
         span.take(first, steps)
         before, self._totals = self._totals, self._variables.loop("totals")
         seconds = time.perf_counter() - start
-        if recovery.level is not None:
+        if recovery.level is None:
+            seconds = 0.0  # which were mostly for compiling, and must not bring on a snapshot
+        elif first + steps < span.stop or steps > 1:
             learner.steps.paces[key] = max(int(steps * CHUNK_SECONDS / seconds), 1)
-        # The first chunk's time is mostly compiling, and must not bring on a snapshot.
-        training_seconds = 0.0 if recovery.level is None else seconds
-        recovery.record(chunk, _mean_loss(before, self._totals), training_seconds)
+        recovery.record((progress, span, first, steps), _mean_loss(before, self._totals), seconds)
         return steps
 
 
