@@ -38,6 +38,8 @@ class Group:
     nest: Nest = SINGLE_POINT
     reduced: Nest = SINGLE_POINT
     product: bool = False
+    after_product: bool = False
+    """Whether it needs a product's result, directly or not."""
     alone: bool = True
     """Whether nothing may join it."""
     computes: bool = False
@@ -58,6 +60,7 @@ def fuse(jobs: Sequence[Job], needs: Sequence[Needs], alone: Callable[[Task], bo
         for earlier in need:
             ancestors |= group_of[earlier].members | group_of[earlier].ancestors
         group = Group([i], dict(need), members=1 << i, ancestors=ancestors)
+        group.after_product = any(group_of[j].product or group_of[j].after_product for j in need)
         group_of.append(group)
         groups[group] = None
         if isinstance(job, Task):
@@ -99,6 +102,8 @@ def _absorb(group: Group, other: Group, group_of: list[Group]) -> bool:
     nest = group.nest.join(other.nest)
     if group.alone or other.alone or nest is None or _better_apart(group, other):
         return False
+    if _delays_scalar(group, other) or _delays_scalar(other, group):
+        return False
     reduced = group.reduced if group.reduced.size > 1 else other.reduced
     if group.reduced.size > 1 and other.reduced.size > 1:
         both = group.reduced.join(other.reduced)
@@ -111,6 +116,7 @@ def _absorb(group: Group, other: Group, group_of: list[Group]) -> bool:
     group.jobs = sorted(group.jobs + other.jobs)
     group.members |= other.members
     group.ancestors |= other.ancestors
+    group.after_product |= other.after_product
     for job in other.jobs:
         group_of[job] = group
     group.needs = {
@@ -126,6 +132,16 @@ def _better_apart(group: Group, other: Group) -> bool:
     shape = other.nest.shape
     short_rows = other.product and len(other.jobs) == 1 and len(shape) > 1 and shape[-1] < SHORT_ROW
     return short_rows and group.computes and not group.nest.cuts
+
+
+def _delays_scalar(early: Group, late: Group) -> bool:
+    """Whether `early` makes scalars that could be ready before the first product, unlike `late`.
+
+    A loss's divisor and an optimizer's step size are such scalars. Joined to the sum of the loss,
+    they would make the backward pass or the updates wait for every row.
+    """
+    is_early = not (early.product or early.after_product)
+    return early.nest.size == 1 and is_early and late.after_product
 
 
 def _must_follow(late: Group, early: Group, group_of: Sequence[Group]) -> bool:

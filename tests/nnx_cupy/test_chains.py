@@ -151,9 +151,24 @@ def test_a_sum_over_all_rows_does_not_take_a_large_chain_down_to_one_block():
 
 @pytest.mark.parametrize("optimizer", [nnx.SGD(0.1), nnx.Adam()], ids=["sgd", "adam"])
 @pytest.mark.parametrize("batch_size", [32, 257])
-def test_a_padded_last_batch_still_takes_few_launches(optimizer, batch_size):
+@pytest.mark.parametrize("weights", [None, np.linspace(0.5, 1, 600)], ids=["plain", "weighted"])
+def test_a_padded_last_batch_still_takes_few_launches(optimizer, batch_size, weights):
     layers = [nnx.Dense(128), nnx.ReLU(), nnx.Dense(64), nnx.ReLU(), nnx.Dense(10)]
     model = nnx.Model(layers, loss=nnx.CrossEntropy(), optimizer=optimizer, backend=Recorder(np))
+    x, y = np.zeros((600, 64)), np.arange(600) % 10
     with pytest.raises(StepRecorded) as recorded:
-        model.fit(np.zeros((600, 64)), np.arange(600) % 10, batch_size=batch_size)
+        model.fit(x, y, batch_size=batch_size, sample_weight=weights)
     assert generate(recorded.value.graph).launch_count <= 4
+
+
+@pytest.mark.parametrize("loss_first", [True, False])
+def test_a_divisor_does_not_wait_for_the_loss(loss_first):
+    def step(xp, x, w, weights):
+        y, scale = xp.tanh(x @ w), 1 / xp.sum(weights)
+        loss = xp.sum(xp.sum(y, axis=1) * weights) * scale
+        gradient = (y * (weights * scale)[:, None]) @ w.T
+        return (loss, gradient) if loss_first else (gradient, loss)
+
+    code = code_of(pure(step), {}, named(np.zeros((64, 96)), np.zeros((96, 96)), np.zeros(64)))
+    products = [sum(kernel.product is not None for kernel in m.kernels) for m in members(code)]
+    assert max(products) == 2
