@@ -58,13 +58,14 @@ INLINE void atomic_add(int64* place, int64 value) {  // CUDA has only the unsign
     atomicAdd(reinterpret_cast<uint64*>(place), uint64(value));
 }
 
+INLINE uint32 bits_of(float value) { return __float_as_uint(value); }
+INLINE uint64 bits_of(double value) { return __double_as_longlong(value); }
+INLINE uint64 bits_of(int64 value) { return value; }
+
 // Numbers that are not negative have the same order as their bits.
 template <class T> INLINE void atomic_maximum(T* place, T value) {
-    if (!(value > 0)) return;
-    if constexpr (sizeof(T) == 4)
-        atomicMax(reinterpret_cast<uint32*>(place), *reinterpret_cast<uint32*>(&value));
-    else
-        atomicMax(reinterpret_cast<uint64*>(place), *reinterpret_cast<uint64*>(&value));
+    using Bits = decltype(bits_of(value));
+    if (value > 0) atomicMax(reinterpret_cast<Bits*>(place), bits_of(value));
 }
 
 INLINE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }

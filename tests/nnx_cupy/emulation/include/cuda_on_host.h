@@ -40,6 +40,8 @@ template <class T> void atomicMax(T* place, T value) {
 }
 
 #define __uint_as_float(bits) __builtin_bit_cast(float, bits)
+#define __float_as_uint(value) __builtin_bit_cast(unsigned, value)
+#define __double_as_longlong(value) __builtin_bit_cast(long long, value)
 
 // Declared here because <cmath> takes longer to compile than most modules do.
 #define ONE(name) extern "C" float name##f(float) noexcept; extern "C" double name(double) noexcept;
