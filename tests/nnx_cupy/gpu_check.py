@@ -290,6 +290,8 @@ def main():
     parser.add_argument("--out", type=Path, help="the folder for the report")
     parser.add_argument("--patience", type=float, default=1, help="multiplies the time limit")
     options = parser.parse_args()
+    # A shell's background job ignores SIGINT, and so would the jobs that it is meant to stop.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         card = find_backend("cupy").describe()
     except BackendError as error:  # or the tests would all skip, and pass

@@ -14,7 +14,7 @@ import pytest
 
 import nnx
 from tests.nnx_cupy import stubbed_cuda
-from tests.nnx_cupy.test_training import NETWORKS, assert_same_weights, make
+from tests.nnx_cupy.test_training import DENSE, NETWORKS, assert_same_weights, make
 
 pytestmark = pytest.mark.cuda_offline
 
@@ -62,6 +62,23 @@ def test_a_model_trains_and_predicts(on_real_cupy, name, compile, dtype):
     calls = on_real_cupy(train_and_predict, name, compile, dtype)
     assert calls["launchKernel"]
     assert bool(calls["graphLaunch"]) == compile
+
+
+def count_launches_of_cupy(compile):
+    """Of CuPy's own kernels in a call of `fit`. It would have to compile each on first use."""
+    from nnx_cupy.program import CudaRun
+
+    _, x, y = NETWORKS["dense"]  # whose Standardize takes its statistics eagerly
+    model = make(DENSE, shadowed_backend(), "float32", compile=compile)
+    stubbed_cuda.calls.clear()
+    with mock.patch.object(CudaRun, "_launcher", return_value=lambda: None):
+        model.fit(x, y, epochs=2, batch_size=8, validation_split=0.2)
+    return stubbed_cuda.calls["launchKernel"]
+
+
+def test_a_compiled_fit_on_host_data_needs_no_kernel_of_cupy(on_real_cupy):
+    assert on_real_cupy(count_launches_of_cupy, True) == 0
+    assert on_real_cupy(count_launches_of_cupy, False) > 0
 
 
 def train_with_a_list_operand(backend=None):

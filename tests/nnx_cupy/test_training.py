@@ -176,6 +176,16 @@ def test_an_mnist_step_is_one_graph_of_at_most_20_launches(emulated, machine, mo
 
 
 @pytest.mark.cuda_offline
+def test_a_further_call_of_fit_waits_four_times(emulated, machine):
+    """For its place in the epoch, its first step, its other steps and the finite check."""
+    model = make(DENSE, emulated)
+    for _ in range(2):
+        machine.counts.clear()
+        model.fit(FEATURES[:40], LABELS[:40], epochs=1, batch_size=20)
+    assert machine.counts["waits"] <= 4
+
+
+@pytest.mark.cuda_offline
 @pytest.mark.parametrize("name", NETWORKS)
 def test_an_eager_step_waits_only_to_read_its_loss(emulated, machine, name):
     layers, x, y = NETWORKS[name]
