@@ -49,10 +49,11 @@ def test_a_training_step_takes_few_launches_and_gives_no_block_much_work(name, c
 
 @pytest.mark.cuda_offline
 @pytest.mark.parametrize("name", MOST_LAUNCHES)
-def test_nothing_spills_and_two_blocks_fit_an_sm_75_multiprocessor(name):
-    for report in toolchain.compile_for_gpus(code_for(WORKLOADS[name]).source, OPTIONS):
-        assert set(re.findall(r"(\d+) bytes (?:spill|stack)", report)) == {"0"}
-        assert max(map(int, re.findall(r"(\d+) bytes smem", report))) <= 32 << 10
+@pytest.mark.parametrize("architecture", toolchain.ARCHITECTURES)
+def test_nothing_spills_and_two_blocks_fit_an_sm_75_multiprocessor(name, architecture):
+    report = toolchain.compile_for_gpu(code_for(WORKLOADS[name]).source, OPTIONS, architecture)
+    assert set(re.findall(r"(\d+) bytes (?:spill|stack)", report)) == {"0"}
+    assert max(map(int, re.findall(r"(\d+) bytes smem", report))) <= 32 << 10
 
 
 @pytest.mark.parametrize("seed", range(100, 120))

@@ -32,7 +32,8 @@ class RawModule:
 
     def get_function(self, name):
         machine.driver_allocates("module", cuda.CUDADriverError)
-        toolchain.compile_for_gpus(self._code, self._options)
+        for architecture in toolchain.ARCHITECTURES:
+            toolchain.compile_for_gpu(self._code, self._options, architecture)
         kernel = RawKernel()
         kernel._entry = getattr(toolchain.compile_for_host(self._code), f"run_{name}")
         kernel._parameters, kernel._device = toolchain.entries(self._code)[name], machine.device

@@ -31,23 +31,20 @@ def _folder():
 
 
 @functools.cache
-def compile_for_gpus(source, options):
-    """The report of ptxas for each architecture. It refuses over 48 KiB of shared memory."""
+def compile_for_gpu(source, options, architecture):
+    """The report of ptxas. It refuses over 48 KiB of shared memory."""
     from cuda.pathfinder import find_nvidia_header_directory
     from cupy_backends.cuda.libs import nvrtc
 
     options += (*CUPY_OPTIONS, f"-I{find_nvidia_header_directory('cudart')}", "--ptxas-options=-v")
-    reports = []
-    for architecture in ARCHITECTURES:
-        program = nvrtc.createProgram(source, "module.cu", [], [])
-        try:
-            nvrtc.compileProgram(program, [*options, f"-arch={architecture}"])
-            reports.append(nvrtc.getProgramLog(program))
-        except nvrtc.NVRTCError:
-            pytest.fail(f"{nvrtc.getProgramLog(program)}\n{source}")
-        finally:
-            nvrtc.destroyProgram(program)
-    return reports
+    program = nvrtc.createProgram(source, "module.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, [*options, f"-arch={architecture}"])
+        return nvrtc.getProgramLog(program)
+    except nvrtc.NVRTCError:
+        pytest.fail(f"{nvrtc.getProgramLog(program)}\n{source}")
+    finally:
+        nvrtc.destroyProgram(program)
 
 
 def build(source, *options):
