@@ -11,7 +11,7 @@ from nnx.arrays import Array, Namespace, spread
 from nnx.errors import InputError
 from nnx.kernels.sums import sum_rows
 from nnx.losses.base import Loss
-from nnx.losses.moments import Moments, merged, moments, pooled, root_mean_square
+from nnx.losses.moments import Moments, is_constant, merged, moments, pooled, root_mean_square
 
 Totals = Sequence[Array]
 
@@ -33,6 +33,11 @@ class Scored(NamedTuple):
     def target(self) -> Array:
         return self.loss.target(self.xp, self.output, self.y)
 
+    @property
+    def is_wide(self) -> bool:
+        """Whether the squares of the outputs may overflow the dtype of the totals."""
+        return self.output.dtype == self.wide
+
     def mean_totals(self, values: Array) -> Totals:
         """The weighted sum of `values`, and the sum of their weights."""
         xp = self.xp
@@ -45,11 +50,12 @@ class Scored(NamedTuple):
         xp = self.xp
         output = xp.astype(self.output, self.wide)
         target = xp.broadcast_to(self.loss.target(xp, output, self.y), output.shape)
-        weights = xp.ones_like(output)
+        errors, weights = output - target, xp.ones_like(output)
         if self.weights is not None:
             weights = weights * spread(xp.astype(self.weights, self.wide), output)
+            errors = xp.where(weights > 0, errors, 0.0)
         outputs = output.shape[-1] if output.ndim > 1 else 1
-        return [xp.reshape(x, (-1, outputs)) for x in (output - target, target, weights)]
+        return [xp.reshape(x, (-1, outputs)) for x in (errors, target, weights)]
 
 
 def weighted(xp: Namespace, values: Array, weights: Array | None) -> Array:
@@ -99,13 +105,13 @@ def _accuracy(batch: Scored) -> Totals:
 
 def _mae(batch: Scored) -> Totals:
     xp, (errors, _, weights) = batch.xp, batch.columns()
-    return [xp.sum(weighted(xp, xp.abs(errors), weights)), xp.sum(weights)]
+    return [xp.sum(xp.abs(errors) * weights), xp.sum(weights)]
 
 
 def _errors(batch: Scored) -> Totals:
     """For each output, the total weight and the root mean square error."""
     errors, _, weights = batch.columns()
-    return [sum_rows(batch.xp, weights), root_mean_square(batch.xp, errors, weights)]
+    return [sum_rows(batch.xp, weights), root_mean_square(batch.xp, errors, weights, batch.is_wide)]
 
 
 def _merge_errors(xp: Namespace, a: Totals, b: Totals) -> Totals:
@@ -120,7 +126,7 @@ def _rmse(totals: Totals) -> float:
 
 def _errors_and_moments(batch: Scored) -> Totals:
     _, targets, weights = batch.columns()
-    return [*_errors(batch), *moments(batch.xp, targets, weights)]
+    return [*_errors(batch), *moments(batch.xp, targets, weights, batch.is_wide)]
 
 
 def _merge_errors_and_moments(xp: Namespace, a: Totals, b: Totals) -> Totals:
@@ -129,13 +135,12 @@ def _merge_errors_and_moments(xp: Namespace, a: Totals, b: Totals) -> Totals:
 
 def _r2(totals: Totals) -> float:
     """The mean over outputs. As in scikit-learn, a constant one scores 1 if exact, or else 0."""
-    weights, errors, _, _, deviations = totals
     scores = []
-    for weight, error, deviation in zip(weights, errors, deviations, strict=True):
-        if deviation:
-            scores.append(1 - (error / deviation) * (error / deviation))
-        else:
+    for weight, error, _, mean, deviation in zip(*totals, strict=True):
+        if is_constant(mean, deviation):
             scores.append(1.0 if weight and not error else 0.0)
+        else:
+            scores.append(1 - (error / deviation) * (error / deviation))
     return sum(scores) / len(scores)
 
 

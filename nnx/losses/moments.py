@@ -1,10 +1,9 @@
 """Weighted means and deviations that neither cancel nor overflow, and that merge across batches.
 
-No sum of squares is ever kept: values are scaled to size 1 before they are squared, and parts are
-merged by their roots.
+No sum of squares is ever kept: values are scaled to size 1 before they are squared, and batches
+are merged by their roots.
 """
 
-import math
 from typing import NamedTuple
 
 from nnx.arrays import Array, Namespace
@@ -19,33 +18,40 @@ class Moments(NamedTuple):
     deviation: Array
 
 
-def moments(xp: Namespace, values: Array, weights: Array) -> Moments:
-    """Of `values` (items, columns), which have `weights` of the same shape."""
-    counts, weight = weights > 0, sum_rows(xp, weights)
-    high = xp.max(xp.where(counts, values, -math.inf), axis=0)
-    low = xp.min(xp.where(counts, values, math.inf), axis=0)
-    # From here on the values lie between -1 and 0, and a constant column is exactly 0.
-    origin, unit = xp.where(weight > 0, high, 0.0), _unit(xp, high - low)
-    scaled = xp.where(counts, (values - origin) * (1 / unit), 0.0)
-    mean = share(xp, sum_rows(xp, weights * scaled), weight)
-    variance = share(xp, sum_rows(xp, weights * scaled * scaled), weight) - mean * mean
+def moments(xp: Namespace, values: Array, weights: Array, rescale: bool = True) -> Moments:
+    """Of finite `values` (items, columns), which have `weights` of the same shape.
+
+    Values that came from a narrower dtype need no `rescale`, since their squares fit.
+    """
+    weight = sum_rows(xp, weights)
+    # Distances from the rounded mean are small, so a second pass corrects it without cancelling.
+    origin = share(xp, sum_rows(xp, weights * values), weight)
+    distances, unit = _near_one(xp, values - origin, weights) if rescale else (values - origin, 1.0)
+    mean = share(xp, sum_rows(xp, weights * distances), weight)
+    variance = share(xp, sum_rows(xp, weights * xp.square(distances)), weight) - mean * mean
     deviation = xp.sqrt(xp.where(variance < 0, 0.0, variance))
     return Moments(weight, origin + unit * mean, unit * deviation)
 
 
-def root_mean_square(xp: Namespace, values: Array, weights: Array) -> Array:
+def root_mean_square(xp: Namespace, values: Array, weights: Array, rescale: bool = True) -> Array:
     """Of each column of `values` (items, columns)."""
-    values = xp.where(weights > 0, values, 0.0)
-    unit = _unit(xp, xp.max(xp.abs(values), axis=0))
-    squares = sum_rows(xp, weights * xp.square(values * (1 / unit)))
+    values, unit = _near_one(xp, values, weights) if rescale else (values, 1.0)
+    squares = sum_rows(xp, weights * xp.square(values))
     return unit * xp.sqrt(share(xp, squares, sum_rows(xp, weights)))
 
 
-def _unit(xp: Namespace, size: Array) -> Array:
-    """`size`, where it can be divided by, and otherwise 1."""
-    return xp.where(
-        xp.isfinite(size) & (size > float(xp.finfo(size.dtype).smallest_normal)), size, 1.0
-    )
+def _near_one(xp: Namespace, values: Array, weights: Array) -> tuple[Array, Array]:
+    """The values that count, in units of each column's largest, and those units."""
+    values = xp.where(weights > 0, values, 0.0)
+    size = xp.max(xp.abs(values), axis=0)
+    usable = xp.isfinite(size) & (size > float(xp.finfo(size.dtype).smallest_normal))
+    unit = xp.where(usable, size, 1.0)
+    return values * (1 / unit), unit
+
+
+def is_constant(mean: Array, deviation: Array) -> Array:
+    """Whether a deviation in float64 is no more than the rounding of the mean."""
+    return deviation <= 1e-15 * abs(mean)
 
 
 def merged(xp: Namespace, a: Moments, b: Moments) -> Moments:

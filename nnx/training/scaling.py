@@ -11,7 +11,7 @@ from nnx.data.reader import Examples
 from nnx.data.weights import item_weights, product, row_weights
 from nnx.errors import InputError
 from nnx.losses.base import Loss
-from nnx.losses.moments import Moments, merged, moments
+from nnx.losses.moments import Moments, is_constant, merged, moments
 from nnx.runtime import targets
 from nnx.runtime.forward import input_of
 from nnx.runtime.network import Network
@@ -71,8 +71,8 @@ def measure(
         mine = functools.reduce(merge, parts, Moments(nothing, nothing, nothing))
         _, mean, deviation = ranks.reduce("moments", merge, mine)
         # A spread that is only rounding error must not be blown up to size 1.
-        noise = 1e-15 * np.abs(mean) + np.finfo(network.dtype).tiny
-        scale = np.where(deviation > noise, deviation, 1)
+        constant = is_constant(mean, deviation) | (deviation < np.finfo(network.dtype).tiny)
+        scale = np.where(constant, 1, deviation)
         scaling = {"mean": mean, "scale": scale, "measured": np.ones(1)}
         network.set_weights({f"{path}.{name}": x for name, x in scaling.items()})
 

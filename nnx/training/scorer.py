@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from nnx.arrays import Array, Spec
+from nnx.arrays import Spec
 from nnx.backend import Run
 from nnx.data.batches import all_rows, bucket, ceil_divide
 from nnx.data.feed import Feed
@@ -25,7 +25,7 @@ class Scorer:
     def __init__(self, learner: Learner, examples: Examples, rows: np.ndarray) -> None:
         self._learner = learner
         self._board = Scoreboard(learner.recipe.test_metrics, examples.structure.outputs)
-        self._merge = functools.partial(self._board.merged, np)
+        self._no_totals = learner.network.backend.asarray(np.zeros(self._board.size))
         count, size = max(len(rows), 1), learner.network.most_rows(examples.structure)
         if learner.may_fill(examples):  # then a few programs serve all counts of rows
             size = bucket(count, size)
@@ -41,19 +41,20 @@ class Scorer:
         backend, learner = feed.backend, self._learner
         if self._bound_to != (learner.steps, learner.variables.layout):
             self._runs, self._bound_to = {}, (learner.steps, learner.variables.layout)
-        parts: list[Array] = []
+        totals = self._no_totals
         for rows in self._chunks:
             run = self._runs.get(len(rows)) or self._bind(feed, rows)
             places = backend.asarray(feed.stream(rows) if feed.streams else rows)
-            parts += run(*feed.tables.values(), places)
-        totals = functools.reduce(self._merge, map(backend.to_numpy, parts))
+            (totals,) = run(*feed.tables.values(), places, totals)
+        totals = backend.to_numpy(totals)
         if ranks is not None:
-            totals = ranks.reduce("validation", self._merge, totals)
+            totals = ranks.reduce("validation", functools.partial(self._board.merged, np), totals)
         return self._board.scores(totals)
 
     def _bind(self, feed: Feed, rows: np.ndarray) -> Run:
         specs = table_specs(feed.backend.xp, feed.tables) | {
-            "rows": Spec(rows.shape, rows.dtype.name)
+            "rows": Spec(rows.shape, rows.dtype.name),
+            "totals": feed.backend.spec(self._no_totals),
         }
         run = self._runs[len(rows)] = self._learner.steps.scores.run_for(specs)
         return run

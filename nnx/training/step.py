@@ -264,11 +264,12 @@ def gradient_step(
 def score_step(
     xp: Namespace, variables: Groups, tables: Arrays, forward: Forward, recipe: Recipe
 ) -> Results:
-    """The totals of the loss and the metrics over the given `rows`, in evaluation mode."""
-    rows = tables.pop("rows")
+    """The `totals` of the loss and the metrics, with those of `rows` in evaluation mode added."""
+    rows, earlier = tables.pop("rows"), tables.pop("totals")
     batch = batch_loss(xp, forward, recipe.loss, variables, gather(xp, tables, rows, True))
     board = _scoreboard(recipe.test_metrics, batch.scored)
-    return Groups(), (board.totals(batch.scored, batch.total, batch.divisor),)
+    totals = board.totals(batch.scored, batch.total, batch.divisor)
+    return Groups(), (board.merged(xp, earlier, totals),)
 
 
 def _scoreboard(metrics: tuple[Metric, ...], scored: Scored) -> Scoreboard:
