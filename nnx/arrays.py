@@ -42,6 +42,15 @@ def dtype_name(xp: Namespace, dtype: Any) -> str:
     return next(name for name in DTYPES if hasattr(xp, name) and dtype == getattr(xp, name))
 
 
+def leading_product(*factors: Array | None) -> Array | None:
+    """Of arrays that each cover some leading axes of one shape. None stands for ones."""
+    result = None
+    for factor in factors:
+        if factor is not None:
+            result = factor if result is None else spread(result, factor) * spread(factor, result)
+    return result
+
+
 def spread(leading: Array, like: Array) -> Array:
     """`leading`, which covers the first axes of `like`, with axes of 1 added for the rest."""
     return leading[(..., *[None] * (like.ndim - leading.ndim))]

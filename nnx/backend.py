@@ -88,6 +88,8 @@ class MpiGroup:
 class Backend:
     """Any Array API namespace, run eagerly. A backend with a compiler overrides `compile`."""
 
+    on_host = False
+    """Whether its arrays are NumPy's."""
     table_bytes: int | None = None
     """The most training data to keep on the device. More is streamed. None is no limit."""
     chunk_values = 1 << 19

@@ -3,7 +3,6 @@
 import copy
 import difflib
 import inspect
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -14,6 +13,7 @@ from nnx.arrays import Array, Shape, Spec
 from nnx.backend import Backend, find_backend
 from nnx.checkpoint import saving
 from nnx.checkpoint.description import Custom
+from nnx.checkpoint.file import PathLike
 from nnx.checkpoint.state import MAX_VALUES, ModelState, capture, check_state, restore
 from nnx.data.labels import decode, read_classes
 from nnx.data.paths import read_paths, read_weights
@@ -31,6 +31,7 @@ from nnx.layers.containers import as_layers
 from nnx.losses.base import Loss
 from nnx.optim.base import Optimizer
 from nnx.optim.penalties import L2
+from nnx.runtime.compiled import Signature
 from nnx.runtime.network import Network
 from nnx.runtime.ranks import find_ranks
 from nnx.runtime.structure import Structure
@@ -38,13 +39,11 @@ from nnx.training.callbacks import as_callbacks
 from nnx.training.fit import Fitter
 from nnx.training.history import History
 from nnx.training.learner import Learner
-from nnx.training.prepare import Fit, for_one_step, from_arrays, prepare
+from nnx.training.prepare import BATCH_SIZE, FitOptions, for_one_step, from_arrays, prepare
 from nnx.training.recipe import check_logits, last_if_squashing, read_recipe
 from nnx.training.scorer import evaluate
 from nnx.training.trainer import Trainer
 from nnx.validate import check_kind, read_dtype, read_seed, row_shape
-
-PathLike = str | os.PathLike[str]
 
 
 class Model:
@@ -83,7 +82,7 @@ class Model:
         **options: Any,
     ) -> None:
         ranks = find_ranks(comm)
-        with ranks.together():
+        with ranks.propagate_errors():
             _check_spelling(options)
             layers, recipe = as_layers(layers), read_recipe(loss, optimizer, penalty, metrics)
             check_logits(loss, last_if_squashing(layers))
@@ -225,9 +224,9 @@ class Model:
         notebook. `sharded` says whether each rank of `comm` brings rows of its own; by default
         that is so if their rows differ.
         """
-        with self.learner.ranks.together():
+        with self.learner.ranks.propagate_errors():
             self._need("fit", "loss", "optimizer")
-            options = Fit(
+            options = FitOptions(
                 epochs,
                 batch_size,
                 shuffle,
@@ -238,15 +237,15 @@ class Model:
             )
             checked = as_callbacks(callbacks)
             data = Data(x, y, sample_weight)
-            job = prepare(self.learner, self.reader, data, validation_data, options)
-            return self.fitter.fit(self, job, options.epochs, checked, progress)
+            fit_data = prepare(self.learner, self.reader, data, validation_data, options)
+            return self.fitter.fit(self, fit_data, options.epochs, checked, progress)
 
     def trainer(
         self,
         x: Any,
         y: Any,
         *,
-        batch_size: int = 32,
+        batch_size: int = BATCH_SIZE,
         sample_weight: Any = None,
         divisors: Any = None,
     ) -> Trainer:
@@ -254,25 +253,26 @@ class Model:
 
         With `divisors`, one for each row, a batch's weighted loss is divided by their sum.
         """
-        self._need("trainer", "loss", "optimizer")
-        data, options = Data(x, y, sample_weight), Fit(batch_size=batch_size)
-        job = from_arrays(self.learner, self.reader, data, None, options, divisors)
-        return Trainer(self.learner, job.source)
+        with self.learner.ranks.propagate_errors():
+            self._need("trainer", "loss", "optimizer")
+            data, options = Data(x, y, sample_weight), FitOptions(batch_size=batch_size)
+            fit_data = from_arrays(self.learner, self.reader, data, None, options, divisors)
+        return Trainer(self.learner, fit_data.source)
 
     def train_step(self, x: Any, y: Any, sample_weight: Any = None) -> float:
         """One update on this batch. Returns the loss before the update."""
         return self._train_step(Data(x, y, sample_weight))
 
     def _train_step(self, data: Data, sequences: Sequences | None = None) -> float:
-        with self.learner.ranks.together():
+        with self.learner.ranks.propagate_errors():
             self._need("train_step", "loss", "optimizer")
             examples = for_one_step(self.learner, self.reader, data)
             self._weights_change()
             if sequences is None:
                 return self.learner.train_step(examples)[0]
-            steps = sequences.admit(examples.fields["x"]).shape[1]
+            steps = sequences.check_and_upload(examples.fields["x"]).shape[1]
             loss, carry = self.learner.train_step(examples, sequences.carry, sequences.context)
-            sequences.move_on(carry, steps)
+            sequences.set_carry(carry, steps)
             return loss
 
     def gradients(
@@ -343,7 +343,9 @@ class Model:
         """
         rows, single = self.reader.row_or_rows(x)
         rows, structure = self.reader.inputs(rows)
-        result = self._jacobian.apply(structure.row_shape, lambda way: way(rows, structure))
+        result = self._jacobian.apply(
+            structure.row_shape, lambda function: function(rows, structure)
+        )
         return result[0, ...] if single else result
 
     def _examples(self, call: str, data: Data) -> Examples:
@@ -375,13 +377,16 @@ class Model:
         """A table of the layers, with their output shapes and parameter counts."""
         return summary(self.network, self.frozen)
 
-    def explain(self, batch_size: int = 32, *, training: bool = True) -> str:
+    def explain(self, batch_size: int = BATCH_SIZE, *, training: bool = True) -> str:
         """The graph, plan and generated code of a training step, or else of a prediction."""
-        rows, structure = Fit(batch_size=batch_size).batch_size or 32, self.network.need_built()
+        rows, structure = (
+            FitOptions(batch_size=batch_size).batch_size or BATCH_SIZE,
+            self.network.need_built(),
+        )
         if training and self.loss is not None and self.optimizer is not None:
             return Text(self.learner.program(rows).explain())
         x = Spec((rows, *structure.row_shape), structure.input_dtype(self.dtype))
-        return Text(self._outputs.function.compiled.program({"x": x}, True).explain())
+        return Text(self._outputs.function.compiled.program(Signature({"x": x}, True)).explain())
 
     def save(self, path: PathLike) -> None:
         """Write one file from which `nnx.load` can predict and train on. Only rank 0 writes.

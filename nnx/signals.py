@@ -1,11 +1,12 @@
 """Signal handlers, which Python may run between any two lines of training."""
 
 import contextlib
+import inspect
 import signal
-import sys
 import threading
 import traceback
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGBREAK")
@@ -33,13 +34,19 @@ def signals_held() -> Iterator[None]:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-        for number, frame in arrived:
-            handlers[number](number, frame)
+        with contextlib.ExitStack() as calls:  # which makes them all, even if one raises
+            for number, frame in reversed(arrived):
+                calls.callback(handlers[number], number, frame)
 
 
 def in_signal_handler() -> bool:
-    """Whether the caller was called, directly or not, by one of the signal handlers."""
-    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    functions = [getattr(handler, "func", handler) for handler in handlers]  # or a partial's
-    codes = {getattr(function, "__code__", None) for function in functions}
-    return any(frame.f_code in codes for frame, _ in traceback.walk_stack(sys._getframe()))
+    """Whether a signal handler is among the callers. It is known by its argument, a frame."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        names, varargs, _, values = inspect.getargvalues(frame)
+        arguments = [values.get(name) for name in names]
+        rest = values.get(varargs or "")
+        if isinstance(rest, tuple):
+            arguments += rest
+        if any(type(argument) is FrameType for argument in arguments):
+            return True
+    return False

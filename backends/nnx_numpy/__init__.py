@@ -23,6 +23,8 @@ OPTIONS = "its one option is threads, and a device or precision is for backend='
 
 
 class NumpyBackend(Backend):
+    on_host = True
+
     def __init__(self, threads: int | None = None) -> None:
         super().__init__(namespace, "cpu", "numpy")
         self.threads = threads

@@ -49,10 +49,10 @@ class Checkpoint(Callback):
     def state_name(self) -> str:
         return f"Checkpoint {self._pattern.name} {self.monitor}"
 
-    def rank_in_stage(self) -> tuple[int, str]:
+    def sort_key(self) -> tuple[int, str]:
         # A run is resumed from the file that each epoch replaces, so the others are written first.
         is_latest = self.monitor is None and not FIELD.search(str(self.path))
-        return int(is_latest), self.state_name()
+        return int(is_latest), repr(self)
 
     def on_start(self, model: Model) -> None:
         names = context_of(model).score_names

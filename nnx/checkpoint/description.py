@@ -191,7 +191,8 @@ class _Reader:
 
     def read(self, value: Any, where: str, depth: int) -> Any:
         _check_depth(where, depth)
-        self.objects += isinstance(value, list | dict)
+        if isinstance(value, list | dict):
+            self.objects += 1
         if self.objects > MAX_OBJECTS:
             raise CheckpointError(f"over the limit of {MAX_OBJECTS:,} layers, tuples and the like")
         match value:

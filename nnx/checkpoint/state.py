@@ -1,7 +1,7 @@
 """The whole of a model as settings, plain values and NumPy arrays, and back again."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,7 +53,8 @@ def capture(
     network, variables = learner.network, learner.variables
     convert = convert or network.backend.to_numpy
     with variables.reading() as groups:
-        recipe, progress, built = learner.recipe, variables.progress, network.built
+        recipe, optimizer, progress = learner.recipe, learner.optimizer, variables.progress
+        built, schema, notes = network.built, reader.schema, dict(notes)
         arrays = {name: convert(x) for name, x in groups.flat(LEARNED).items() if built}
         loop = {name: variables.loop(name).tolist() for name in (*SAVED_COUNTERS, "totals")}
         report = progress.report and {
@@ -64,13 +65,13 @@ def capture(
     settings = {
         "layers": network.layers,
         "loss": recipe.loss,
-        "optimizer": learner.optimizer,
+        "optimizer": optimizer,
         "penalty": recipe.penalty,
         "metrics": recipe.given_metrics,
         "standardize_targets": network.scales_targets,
         "dtype": network.dtype,
         "seed": network.seed,
-        "input_shape": built and built.row_shape,
+        "input_shape": built.row_shape if built else None,
     }
     callbacks = []
     for number, (name, state) in enumerate(sorted(progress.callbacks.items())):
@@ -79,7 +80,7 @@ def capture(
         arrays |= {f"callbacks/{number}/{key}": x for key, x in own.items()}
         callbacks.append({"name": name, "outlasts_fit": state.outlasts_fit, "values": values})
     plain = loop | {
-        "fields": {name: vars(field).copy() for name, field in reader.schema.items()},
+        "fields": {name: vars(field).copy() for name, field in schema.items()},
         "frozen": recipe.frozen,
         "lr": progress.lr,
         "epoch": progress.epoch,
@@ -164,12 +165,16 @@ def check_state(
         if not name.startswith(callbacks)
     }
     if settings["input_shape"] is None:
-        _check_arrays({}, got)
+        _check_arrays({}, got, ())
         return None
     structure = network.structure(row_shape(settings["input_shape"]))
     weights = network.weight_specs(structure)
     names = {name.removeprefix("optimizer/") for name in got if name.startswith("optimizer/")}
-    _check_arrays(weights.flat(), {k: x for k, x in got.items() if not k.startswith("optimizer/")})
+    # A scaling is as wide as its data needed and its backend allowed.
+    any_width = [f"state/{path}.mean" for path in network.scalings(structure)]
+    any_width.append(f"state/{targets.SCALE}")
+    got_weights = {name: x for name, x in got.items() if not name.startswith("optimizer/")}
+    _check_arrays(weights.flat(), got_weights, any_width)
     if structure.largest > max([max_values, *(math.prod(x.shape) for x in got.values())]):
         raise InputError(
             f"two rows need an array of {structure.largest:,} values, over the limit of "
@@ -177,18 +182,18 @@ def check_state(
         )
     if names and optimizer is not None:
         weights = weights._replace(optimizer=state_specs(optimizer, weights.params, names))
-    _check_arrays(weights.flat(), got)
+    _check_arrays(weights.flat(), got, any_width)
     return structure
 
 
-def _check_arrays(expected: Mapping[str, Spec], got: Mapping[str, Spec]) -> None:
+def _check_arrays(
+    expected: Mapping[str, Spec], got: Mapping[str, Spec], any_width: Collection[str]
+) -> None:
     for name, spec in got.items():
         if name not in expected:
             raise InputError(f"the array {name!r:.200}, of shape {spec.shape}, belongs to nothing")
         shape, dtype = expected[name]
-        # A scaling is as wide as its data needed and its backend allowed.
-        is_scaling = name.startswith("state/") and name.endswith((".mean", targets.SCALE))
-        if spec.shape != shape or spec.dtype not in (FLOATS if is_scaling else (dtype,)):
+        if spec.shape != shape or spec.dtype not in (FLOATS if name in any_width else (dtype,)):
             raise InputError(
                 f"expected {name} to be {dtype} {shape}, but the file has {spec.dtype} {spec.shape}"
             )
@@ -214,14 +219,13 @@ def restore(
     for number, entry in enumerate(plain["callbacks"]):
         start = f"callbacks/{number}/"
         own = {k.removeprefix(start): x for k, x in arrays.items() if k.startswith(start)}
-        callbacks[entry["name"]] = CallbackState(entry["values"] | own, entry["outlasts_fit"])
+        callbacks[entry["name"]] = CallbackState.of(entry["values"] | own, entry["outlasts_fit"])
     report = plain["report"] and Report(**plain["report"])
     progress = Progress(plain["epoch"], plain["source"], plain["exhausted"], 0.0, report, callbacks)
     totals = Groups(loop={"totals": np.array(plain["totals"] or (0.0, 0.0))})
     loop = counters(**{name: plain[name] for name in SAVED_COUNTERS}) | totals.loop
     learner.variables.write(Groups(loop=loop), progress, remove=totals)
     learner.set_lr(float(plain["lr"]))
-    learner.has_optimizer_state = bool(groups.optimizer)
     learner.freeze(plain["frozen"])
     reader.schema = {
         name: Field(field["columns"], read_classes(field["classes"]), field["flat"])

@@ -54,7 +54,7 @@ def plan(
     batch_size: int,
     ranks: Ranks,
     has_statistics: bool,
-    may_fill: Callable[[], bool],
+    allows_fillers: Callable[[], bool],
 ) -> list[Batching]:
     """An epoch over rows that all ranks see or, with several `counts`, over a shard for each."""
     steps, tail = divmod(sum(counts), batch_size)
@@ -66,7 +66,7 @@ def plan(
         segments = [_shared(steps, size, ranks) for steps, size in sizes]
     else:
         segments = _sharded(sum(steps for steps, _ in sizes), counts, ranks.rank)
-    if len(segments) > 1 and may_fill():  # then one program serves the whole epoch
+    if len(segments) > 1 and allows_fillers():  # then one program serves the whole epoch
         return [Batching(tuple(segments), max(1, *(segment.share for segment in segments)))]
     return [Batching((segment,), max(segment.share, 1)) for segment in segments]
 

@@ -14,34 +14,34 @@ STREAM_BYTES = 1 << 25
 """How much is made dense, or sent to the device, at a time when the data cannot all be there."""
 
 COPY_BYTES = 1 << 28
-"""An array that is not in row order is copied if it is smaller than this, or else streamed."""
+"""An array that is not in row order is copied if it is smaller than this, or else read in chunks."""
 
 
 class Feed:
     """A table on the device for each field, in the field's own dtype.
 
-    Fields that `beside` has on the device already are not sent again.
+    Fields that `reuse` has on the device already are not sent again.
     """
 
-    def __init__(self, backend: Backend, fields: Arrays, beside: "Feed | None" = None) -> None:
+    def __init__(self, backend: Backend, fields: Arrays, reuse: "Feed | None" = None) -> None:
         self.backend, self.fields = backend, fields
-        self.streams: bool = beside.streams if beside else _must_stream(backend, fields)
+        self.is_chunked: bool = reuse.is_chunked if reuse else _needs_chunks(backend, fields)
         self.tables: Arrays = {}
         for name, x in fields.items():
-            if self.streams:
+            if self.is_chunked:
                 self.tables[name] = upload(backend, x, slice(1))
-            elif beside is not None and beside.fields.get(name) is x:
-                self.tables[name] = beside.tables[name]
+            elif reuse is not None and reuse.fields.get(name) is x:
+                self.tables[name] = reuse.tables[name]
             else:
                 self.tables[name] = upload(backend, x)
 
     @cached_property
     def capacity(self) -> int:
-        """The rows to stream at a time."""
+        """The rows to load at a time."""
         most_bytes = min(STREAM_BYTES, (self.backend.table_bytes or math.inf) / 4)
         return int(most_bytes * len(self.fields["y"]) / sum(map(_host_bytes, self.fields.values())))
 
-    def stream(self, order: np.ndarray) -> np.ndarray:
+    def load_rows(self, order: np.ndarray) -> np.ndarray:
         """Put only these rows in the tables, and return the order in which they are there."""
         real, places = order >= 0, np.arange(len(order), dtype=order.dtype)
         rows = np.where(real, order, ~order)
@@ -56,7 +56,7 @@ def _host_bytes(x: Array) -> int:
     return math.prod(x.shape) * x.dtype.itemsize if is_sparse(x) else 0
 
 
-def _must_stream(backend: Backend, fields: Arrays) -> bool:
+def _needs_chunks(backend: Backend, fields: Arrays) -> bool:
     total = 0
     for x in fields.values():
         size = _host_bytes(x)
@@ -75,7 +75,7 @@ def upload(backend: Backend, x: Array, rows: np.ndarray | slice | None = None) -
     return backend.asarray(take_rows(backend, x, slice(None) if rows is None else rows))
 
 
-def gather(xp: Namespace, tables: Arrays, rows: Array, has_fillers: bool) -> Arrays:
+def take_batch(xp: Namespace, tables: Arrays, rows: Array, has_fillers: bool) -> Arrays:
     """Those rows of each table. With fillers, a further field, `"real"`, is False for them."""
     batch = {}
     if has_fillers:

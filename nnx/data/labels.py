@@ -23,7 +23,7 @@ def read_classes(given: Any) -> Classes | None:
     classes = np.asarray(given, dtype=object)
     labels = [x.item() if isinstance(x, np.generic) else x for x in classes.flat]
     alike = any(all(isinstance(x, kind) for x in labels) for kind in (str, int | float))
-    if classes.ndim != 1 or not alike or not 1 < len(set(labels)) == len(labels):
+    if classes.ndim != 1 or not alike or len(labels) < 2 or len(set(labels)) < len(labels):
         raise InputError(
             f"classes: expected two or more different strings or numbers, got {given!r:.80}"
         )
@@ -48,8 +48,9 @@ def has_distributions(loss: Loss, y: np.ndarray, shape: Shape) -> bool:
     if count > 2:
         return True
     # Two outputs may be two classes, with one loss for both, or two answers of yes or no.
-    halves = np.full((2, *shape[1:]), 0.5)
-    values, _ = loss.forward(np, halves, loss.target(np, halves, halves))
+    # Only the shape of the loss's values is read.
+    rows = np.full((2, *shape[1:]), 0.5)
+    values, _ = loss.forward(np, rows, loss.target(np, rows, rows))
     return values.ndim < len(shape)
 
 

@@ -64,7 +64,9 @@ def _shared_names(value: Any) -> Iterator[str]:
     if isinstance(value, Shared):
         yield value.name
     if isinstance(value, Layer):
-        value = list(vars(value).values())
+        value = vars(value)
+    if isinstance(value, dict):
+        value = list(value.values())
     if isinstance(value, list | tuple):
         for part in value:
             yield from _shared_names(part)

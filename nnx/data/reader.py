@@ -8,7 +8,7 @@ import numpy as np
 
 from nnx.arrays import Array, Arrays, Shape
 from nnx.data import labels
-from nnx.data.convert import as_array, on_host, take_rows, to_host
+from nnx.data.convert import as_array, is_sparse, on_host, take_rows, to_host
 from nnx.data.frames import Columns, check_columns, check_row, column_names
 from nnx.data.values import check_finite, check_ids
 from nnx.errors import InputError
@@ -16,9 +16,6 @@ from nnx.losses.base import Loss
 from nnx.runtime.network import Network
 from nnx.runtime.ranks import ALONE, Ranks
 from nnx.runtime.structure import Structure
-
-MASK_VALUES = 1 << 20
-"""How many input values to find the padding of at a time."""
 
 
 @dataclass(frozen=True)
@@ -92,25 +89,25 @@ class Reader:
         if array.ndim != (1 if built is None else len(built.row_shape)):
             return array, False
         check_row("x", x, expected)
-        return (array.reshape(1, -1).tocsr() if hasattr(array, "tocsr") else array[None, ...]), True
+        return (array.reshape(1, -1).tocsr() if is_sparse(array) else array[None, ...]), True
 
     def examples(
         self,
         data: Data,
         ranks: Ranks = ALONE,
         shared: bool = False,
-        beside: Examples | None = None,
+        training: Examples | None = None,
     ) -> Examples:
-        """`data`, checked against the model, or against the training rows `beside` it.
+        """`data`, checked against the model, or against the `training` rows.
 
         If all ranks have the same rows, which are then `shared`, each checks a part of the inputs.
         """
         assert self.loss is not None
-        schema = self.schema if beside is None else beside.schema
+        schema = self.schema if training is None else training.schema
         if data.y is None:
             raise InputError("y: is missing; give a target for each row of x")
         y_columns = _columns("y", data.y, schema["y"].columns)
-        first = beside and beside.structure
+        first = None if training is None else training.structure
         x, structure, x_columns = self._inputs(
             data.x, schema["x"], first, ranks if shared else ALONE
         )
@@ -141,7 +138,7 @@ class Reader:
         return on_host(name, to_host(self.network.backend, values))
 
     def _inputs(
-        self, given: Any, field: Field, beside: Structure | None, checkers: Ranks
+        self, given: Any, field: Field, reference: Structure | None, checkers: Ranks
     ) -> tuple[Array, Structure, Columns | None]:
         network, backend, name = self.network, self.network.backend, "x"
         columns = _columns(name, given, field.columns)
@@ -150,7 +147,7 @@ class Reader:
             part = np.array_split(x, checkers.size)[checkers.rank]
             name = f"x (part {checkers.rank + 1} of {checkers.size})"
         try:
-            structure = network.structure(tuple(x.shape[1:]), beside)
+            structure = network.structure(tuple(x.shape[1:]), reference)
         except InputError as error:
             is_row = network.built is not None and tuple(x.shape) == network.built.row_shape
             remedy = "; give one row as x[None]" if is_row else ""
@@ -170,10 +167,7 @@ class Reader:
     def _mask(self, x: Array, structure: Structure) -> np.ndarray | None:
         if not structure.masked:
             return None
-        if isinstance(x, np.ndarray):
-            return structure.output_mask(x)
-        backend, count = self.network.backend, x.shape[0]
-        size = max(MASK_VALUES // int(np.prod(x.shape[1:])), 1)
+        backend, count, size = self.network.backend, x.shape[0], structure.mask_rows
         pieces = (slice(start, min(start + size, count)) for start in range(0, count, size))
         blocks = (to_host(backend, take_rows(backend, x, piece)) for piece in pieces)
         return np.concatenate([structure.output_mask(block) for block in blocks])

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nnx.arrays import spread
+from nnx.arrays import leading_product, spread
 from nnx.data.labels import counted_items, has_distributions
 from nnx.data.reader import Examples
 from nnx.errors import InputError
@@ -15,23 +15,16 @@ from nnx.runtime.ranks import Ranks
 Rows = np.ndarray | slice
 
 
-def product(*factors: np.ndarray | None) -> np.ndarray | None:
-    """Of arrays that each cover some leading axes of the targets. None stands for ones."""
-    result = None
-    for factor in factors:
-        if factor is not None:
-            result = factor if result is None else spread(result, factor) * spread(factor, result)
-    return result
-
-
 def real_items(loss: Loss, examples: Examples) -> np.ndarray | None:
     """False at padding and at what the loss ignores, over leading axes of the targets."""
-    return product(examples.mask, counted_items(loss, examples.fields["y"], examples.output_shape))
+    return leading_product(
+        examples.mask, counted_items(loss, examples.fields["y"], examples.output_shape)
+    )
 
 
 def item_weights(loss: Loss, examples: Examples) -> np.ndarray | None:
     """The weights, with 0 for each item that is not real. None if all are 1."""
-    return product(examples.fields.get("weights"), real_items(loss, examples))
+    return leading_product(examples.fields.get("weights"), real_items(loss, examples))
 
 
 def row_weights(loss: Loss, examples: Examples) -> np.ndarray | None:
@@ -39,7 +32,7 @@ def row_weights(loss: Loss, examples: Examples) -> np.ndarray | None:
     weights = examples.fields.get("weights")
     if weights is None or weights.ndim == 1:
         return weights
-    real = product(np.ones(weights.shape), real_items(loss, examples))
+    real = leading_product(np.ones(weights.shape), real_items(loss, examples))
     assert real is not None
     totals = (spread(weights, real) * real).reshape(examples.rows, -1).sum(axis=1)
     counts = real.reshape(examples.rows, -1).sum(axis=1)
@@ -49,7 +42,7 @@ def row_weights(loss: Loss, examples: Examples) -> np.ndarray | None:
 def weight_totals(loss: Loss, examples: Examples, rows: Rows = slice(None)) -> np.ndarray:
     """The total weight of the real items in these rows, and their number."""
     y, real = examples.fields["y"], real_items(loss, examples)
-    weights = product(examples.fields.get("weights"), real)
+    weights = leading_product(examples.fields.get("weights"), real)
     totals = []
     for factor in (weights, real):
         factor = (np.ones(len(y), bool) if factor is None else factor)[rows]
@@ -58,7 +51,7 @@ def weight_totals(loss: Loss, examples: Examples, rows: Rows = slice(None)) -> n
     return np.array(totals)
 
 
-def row_labels(loss: Loss, examples: Examples) -> np.ndarray | None:
+def row_classes(loss: Loss, examples: Examples) -> np.ndarray | None:
     """The class of each row, if each has one."""
     y, shape = examples.fields["y"], examples.output_shape
     if loss.class_count(shape) is None or len(shape) > 2:
@@ -91,7 +84,7 @@ def with_class_weights(
         weights = table.take(y.astype(np.int64), mode="clip")  # the loss skips ignored labels
     else:
         weights = table[0] + y * (table[1] - table[0])
-    weights = product(examples.fields.get("weights"), weights)
+    weights = leading_product(examples.fields.get("weights"), weights)
     return examples.with_fields(weights=np.asarray(weights, examples.structure.forward.dtype))
 
 

@@ -27,7 +27,7 @@ SMALLEST_CACHE = 256
 """Each step rewrites the key-value cache, so it is only as long as needed: 256, 1024, 4096, ..."""
 
 WORK_PER_CALL, MOST_STEPS_PER_CALL = 1 << 21, 32
-"""Multiplications that dwarf the cost of a call, yet are little to waste past the last id."""
+"""Enough work to hide a call's overhead, with little wasted after the last id."""
 
 UNKNOWN = -1
 
@@ -146,10 +146,11 @@ class Generator:
     def _write(self, text: _Text, start: int, stop: int, context: int | None) -> Iterator[int]:
         """Fill in the text from `start` to `stop`, yielding how far it has got."""
         if context is None or start < context:
-            past = Sequences(self._streaming, context and min(context, _cache_length(stop)))
+            cache_length = None if context is None else min(context, _cache_length(stop))
+            past = Sequences(self._streaming, cache_length)
             while start - past.steps > PROMPT_PIECE:
                 past.read(text.ids[past.steps : past.steps + PROMPT_PIECE].T)
-            past.admit(text.ids[:1].T)
+            past.check_and_upload(text.ids[:1].T)
             start = min(stop, context + 1) if context else stop
             yield from self._fill(text, past, 1, past.steps + 1, start)
         if context is not None and start < stop:

@@ -12,6 +12,7 @@ from nnx.data.reader import Reader, Schema
 from nnx.errors import InputError
 from nnx.inference.jacobian import Jacobian
 from nnx.inference.outputs import RowFunction, raw_outputs
+from nnx.runtime.compiled import Signature
 from nnx.runtime.network import Network
 from nnx.runtime.structure import Structure
 
@@ -63,7 +64,7 @@ class Predictor:
             rows, structure = self._reader.inputs(rows)
         else:
             structure = network.structure(tuple(rows.shape[1:]))
-            on_host = network.backend.name == "numpy" and isinstance(rows, np.ndarray)
+            on_host = network.backend.on_host and isinstance(rows, np.ndarray)
             if on_host and rows.shape == (1, *built.row_shape) and rows.dtype.char in "fd":
                 row = np.ascontiguousarray(rows[0] if single else rows)
                 return choose(built.row_shape, partial(_one_row, row, structure, single, runs))
@@ -87,7 +88,7 @@ def _one_row(
     row: np.ndarray, structure: Structure, single: bool, runs: Runs, function: RowFunction
 ) -> Array:
     function.passes(structure)  # refuses a row that would take too much memory
-    run = function.compiled.run_for({"x": Spec(row.shape, row.dtype.name)}, not single)
+    run = function.compiled.run_for(Signature({"x": Spec(row.shape, row.dtype.name)}, not single))
     y = run(row)[0]
     runs[row.shape, row.dtype] = run  # only now is an eager step known to work
     return y

@@ -53,7 +53,7 @@ class Sequences:
         self._rows = 0
         self._limit: int | None = None
 
-    def admit(self, x: Array) -> Array:
+    def check_and_upload(self, x: Array) -> Array:
         """Checked `x` on the device, if it can follow what has been read."""
         backend = self.streaming.network.backend
         if x.ndim < 2 or (self.steps and x.shape[0] != self._rows):
@@ -75,15 +75,15 @@ class Sequences:
 
     def read(self, x: Array) -> Array:
         """The outputs for the next steps, on the device."""
-        return self.advance(self.streaming.outputs, {"x": self.admit(x)}, x.shape[1])
+        return self.advance(self.streaming.outputs, {"x": self.check_and_upload(x)}, x.shape[1])
 
     def advance(self, function: Compiled, inputs: Arrays, steps: int, *static: Hashable) -> Array:
         """Call a function of the carry and the context, which gives a result and the new carry."""
         result, *carried = function(inputs | carry_inputs(self.carry), self.context, *static)
-        self.move_on(dict(zip(self.carry, carried, strict=True)), steps)
+        self.set_carry(dict(zip(self.carry, carried, strict=True)), steps)
         return result
 
-    def move_on(self, carry: Arrays, steps: int) -> None:
+    def set_carry(self, carry: Arrays, steps: int) -> None:
         backend = self.streaming.network.backend
         self.carry = {path: backend.asarray(value) for path, value in carry.items()}
         self.steps += steps

@@ -96,6 +96,11 @@ class Metric:
 def _accuracy(batch: Scored) -> Totals:
     xp, target = batch.xp, batch.target
     predicted = batch.loss.predict(xp, batch.output)
+    if predicted is batch.output:
+        raise InputError(
+            f"metrics: 'accuracy' needs classes, but {type(batch.loss).__name__} predicts its raw "
+            "outputs; give it a method predict(xp, output) that returns the class of each item"
+        )
     if target.ndim > predicted.ndim:  # probabilities of the classes
         target = xp.argmax(target, axis=-1)
     elif xp.isdtype(target.dtype, "real floating"):
@@ -176,7 +181,7 @@ def find_metric(metric: Any) -> Metric:
     return Metric(name, totals, function=metric)
 
 
-class Scoreboard:
+class TotalsLayout:
     """The layout of the vector that holds the totals of the loss, and then of some metrics.
 
     A vector of zeros stands for no rows.

@@ -40,11 +40,16 @@ def table_specs(xp: Namespace, tables: Arrays) -> dict[str, Spec]:
     }
 
 
-class Compiled:
-    """`function` of the variables in `groups`. All that a model runs goes through one of these.
+class Signature:
+    """The specs of a function's inputs, and its static arguments."""
 
-    The signature is the inputs' shapes and dtypes, and any static arguments.
-    """
+    def __init__(self, inputs: Mapping[str, Spec], *static: Hashable) -> None:
+        self.inputs, self.static = inputs, static
+        self.key = repr((inputs, static))  # unlike a tuple, a string keeps its hash
+
+
+class Compiled:
+    """`function` of the variables in `groups`. All that a model runs goes through one of these."""
 
     def __init__(
         self, function: Function, variables: Variables, groups: tuple[str, ...], compile: bool
@@ -52,7 +57,9 @@ class Compiled:
         self._function, self._variables, self._groups = function, variables, groups
         self._compile = compile
         self._runs, self._layout = Cache(), variables.layout
-        self._repeats = False
+        self._signatures = Cache()
+        self._is_pure = False
+        """Whether two traces have been found equal."""
 
     def __call__(self, inputs: Arrays, *static: Hashable) -> tuple[Array, ...]:
         return self.run_on(inputs, *static)(*inputs.values())
@@ -60,26 +67,24 @@ class Compiled:
     def run_on(self, inputs: Arrays, *static: Hashable) -> Run:
         """The run for arrays like these."""
         key = static, *[(name, x.shape, x.dtype) for name, x in inputs.items()]
-        return self._known(key) or self._bind(
-            key, specs_of(self._variables.backend.xp, inputs), static
+        signature = self._signatures.get(key)
+        if signature is None:
+            specs = specs_of(self._variables.backend.xp, inputs)
+            signature = self._signatures.keep(key, Signature(specs, *static))
+        return self.run_for(signature)
+
+    def run_for(self, signature: Signature) -> Run:
+        """The run for the variables as they are now. Ask again for each use, since they change."""
+        variables = self._variables
+        if self._layout != variables.layout:
+            self._runs, self._layout = Cache(), variables.layout
+        return self._runs.get(signature.key) or self._runs.keep(
+            signature.key, self.program(signature).bind(variables.bound, {})
         )
 
-    def run_for(self, inputs: Mapping[str, Spec], *static: Hashable) -> Run:
-        key = static, *inputs.items()
-        return self._known(key) or self._bind(key, inputs, static)
-
-    def _known(self, key: Hashable) -> Run | None:
-        if self._layout != self._variables.layout:
-            self._runs, self._layout = Cache(), self._variables.layout
-        return self._runs.get(key)
-
-    def _bind(self, key: Hashable, inputs: Mapping[str, Spec], static: tuple[Hashable, ...]) -> Run:
-        return self._runs.keep(key, self.program(inputs, *static).bind(self._variables.bound, {}))
-
-    def program(
-        self, inputs: Mapping[str, Spec], *static: Hashable, state: Mapping[str, Spec] | None = None
-    ) -> Program:
+    def program(self, signature: Signature, state: Mapping[str, Spec] | None = None) -> Program:
         """The program for the variables as they are, or for others of the specs `state`."""
+        inputs, static = signature.inputs, signature.static
         backend, function = self._variables.backend, self._function
         if state is None:
             state = specs_of(backend.xp, self._variables.flat(self._groups))
@@ -90,8 +95,8 @@ class Compiled:
 
         if not (self._compile and backend.compiles):
             return backend.eager(step, state, inputs)
-        program = backend.compile(step if self._repeats else _twice(step), state, inputs)
-        self._repeats = True
+        program = backend.compile(step if self._is_pure else _twice(step), state, inputs)
+        self._is_pure = True
         return program
 
 

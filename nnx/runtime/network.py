@@ -51,12 +51,12 @@ class Network:
             )
         return self.built
 
-    def structure(self, row_shape: Shape, beside: Structure | None = None) -> Structure:
+    def structure(self, row_shape: Shape, reference: Structure | None = None) -> Structure:
         """How the layers take rows of this shape. This builds nothing.
 
-        The rows must suit the weights or, before there are any, those that `beside` would make.
+        The rows must suit the weights or, before there are any, those that `reference` would make.
         """
-        first = self.built or beside
+        first = self.built or reference
         if first is not None and first.row_shape == row_shape:
             return first
         structure = self._structures.get(row_shape) if self.built else None

@@ -69,6 +69,16 @@ class CallbackState(NamedTuple):
     """Numbers, text and NumPy arrays."""
     outlasts_fit: bool
 
+    @classmethod
+    def of(cls, values: Mapping[str, Any], outlasts_fit: bool) -> "CallbackState":
+        """With read-only arrays, which snapshots and copies of the model can then share."""
+        values = dict(values)
+        for name, value in values.items():
+            if isinstance(value, np.ndarray) and value.flags.writeable:
+                values[name] = value.copy()
+                values[name].flags.writeable = False
+        return cls(values, outlasts_fit)
+
 
 class Progress(NamedTuple):
     """A change replaces the whole tuple, and so is atomic."""
@@ -76,7 +86,7 @@ class Progress(NamedTuple):
     epoch: int = 0
     """How many epochs have been trained and scored."""
     source: tuple[int, ...] = ()
-    """Identifies the batches of the next epoch, of which the variable `loop/batch` were taken."""
+    """Identifies the data that the variable `loop/batch` counts into."""
     exhausted: bool = False
     """Whether those batches, whose number was unknown, have run out."""
     lr: float = 0.0

@@ -21,7 +21,7 @@ _PID = os.getpid()
 
 
 class Ranks:
-    """One process on its own. It has the methods of `MpiRanks`, so callers need no branches."""
+    """One process on its own. It has the methods of `MpiRanks`, which then do next to nothing."""
 
     rank, size = 0, 1
     communicator: Any = None
@@ -61,11 +61,11 @@ class Ranks:
                         f"on rank 0 but {other[name]} on rank {rank}; give every rank the same"
                     )
 
-    def together(self) -> contextlib.AbstractContextManager[None]:
+    def propagate_errors(self) -> contextlib.AbstractContextManager[None]:
         """An error in this block is raised on the other ranks too, at their next `gather`."""
         return _NOTHING
 
-    def stepping(self) -> contextlib.AbstractContextManager[None]:
+    def abort_on_error(self) -> contextlib.AbstractContextManager[None]:
         """For steps, inside which the others wait and cannot be told: an error ends the job."""
         return _NOTHING
 
@@ -88,17 +88,17 @@ class MpiRanks(Ranks):
         host.Free()
         self._gone: str | None = None
         """Why the ranks can no longer meet, if one has exited."""
-        self._told: BaseException | None = None
+        self._shared_error: BaseException | None = None
         """The latest error that every rank knows of."""
 
     def join(self, backend: Backend) -> tuple[Backend, Hashable]:
         backend = backend.for_rank(*self._on_host)
         self.gather("devices")
-        with self.stepping():
+        with self.abort_on_error():
             return backend, backend.process_group(self._comm)
 
     def broadcast(self, values: np.ndarray) -> np.ndarray:
-        with self.stepping():
+        with self.abort_on_error():
             self._comm.Bcast(values.reshape(-1).view(np.uint8))
         return values
 
@@ -138,21 +138,21 @@ class MpiRanks(Ranks):
         return messages
 
     def _raise_on_all(self, message: str) -> NoReturn:
-        self._told = RankError(f"comm: {message}")
-        raise self._told
+        self._shared_error = RankError(f"comm: {message}")
+        raise self._shared_error
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
+    def propagate_errors(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            if error is not self._told:
-                self._told = error
+            if error is not self._shared_error:
+                self._shared_error = error
                 self._exchange("failure", f"{type(error).__name__}: {error}")
             raise
 
     @contextlib.contextmanager
-    def stepping(self) -> Iterator[None]:
+    def abort_on_error(self) -> Iterator[None]:
         with signals_held():  # a step calls back into Python for each all-reduce
             try:
                 yield

@@ -191,13 +191,13 @@ class Structure:
         """Whether there is an output for each step of a sequence, and some may be padding."""
         return self._training.mask is not None and len(self.output_shape) > 1
 
+    @property
+    def mask_rows(self) -> int:
+        """How many rows to give `output_mask` at a time."""
+        return max(MASK_VALUES // math.prod(self.row_shape), 1)
+
     def output_mask(self, x: np.ndarray) -> np.ndarray:
         """The mask (rows, time) of the output for host rows `x`, if the output is `masked`."""
-        rows = max(MASK_VALUES // math.prod(self.row_shape), 1)
-        chunks = (x[start : start + rows] for start in range(0, len(x), rows))
-        return np.concatenate([self._mask_of(chunk) for chunk in chunks])
-
-    def _mask_of(self, x: np.ndarray) -> np.ndarray:
         graph = self._mask_graph(len(x))
         if graph is None:
             # A `Masking` after an `Embedding` reads weights, but any others find the same padding.

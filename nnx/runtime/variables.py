@@ -74,7 +74,7 @@ class Variables:
     def renew_locks(self) -> None:
         self.lock = threading.RLock()
         """Held while a step or a write is under way."""
-        self.turn = threading.RLock()
+        self.training_lock = threading.RLock()
         """Held for an epoch or a step, since two at once would share one place in the data."""
         self.readers: list[None] = []
         """An entry for each thread that waits to read, or is reading."""
@@ -133,6 +133,11 @@ class Variables:
                 self._finish()
                 raise
 
+    def update(self, values: Groups | None = None, **progress: Any) -> None:
+        """`write`, with new values for only these fields of `progress`."""
+        with self.lock:
+            self.write(values, self.progress._replace(**progress))
+
     def _finish(self) -> None:
         """Carry out the write that was begun. Doing so twice does no harm."""
         unfinished, arrays = self._unfinished, self.bound
@@ -169,8 +174,8 @@ def _go_on_in_parent() -> None:
 def _go_on_in_child() -> None:
     _go_on_in_parent()
     for variables in _all_variables:
-        if variables.turn.acquire(blocking=False):
-            variables.turn.release()
+        if variables.training_lock.acquire(blocking=False):
+            variables.training_lock.release()
         else:  # it is held by a thread that the child lacks
             variables.renew_locks()
 

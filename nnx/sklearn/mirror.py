@@ -69,8 +69,8 @@ class Mirror:
     def download(self) -> list[np.ndarray]:
         """The model's weights, after it has trained."""
         assert self._model is not None
-        found = self._model.get_weights()
-        self._weights = [found[path] for path in paths(self._weights)]
+        by_name = self._model.get_weights()
+        self._weights = [by_name[path] for path in paths(self._weights)]
         self._edited = False
         return [x.copy() for x in self._weights]
 

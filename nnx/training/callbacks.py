@@ -40,9 +40,9 @@ class Callback:
     def before_stage(self, model: Model, scores: Scores) -> None:
         pass  # runs for all callbacks of a stage before the `on_epoch` of any
 
-    def rank_in_stage(self) -> tuple[int, str]:
+    def sort_key(self) -> tuple[int, str]:
         # In the later stages, the order in which callbacks were given makes no difference.
-        return 0, self.state_name() if self.fit_stage else ""
+        return 0, repr(self) if self.fit_stage else ""
 
     def state_name(self) -> str:
         """Tells this callback from others, in this run and in a resumed one."""
@@ -54,12 +54,10 @@ class Callback:
         return {} if state is None else dict(state.values)
 
     def store_state(self, model: Model, state: Mapping[str, Any]) -> None:
-        """Keep a dict of numbers, text and NumPy arrays with the model. It is not copied."""
+        """Keep a dict of numbers, text and NumPy arrays with the model. Arrays are copied."""
         variables = model.learner.variables
-        entry = {_name_in(model, self): CallbackState(dict(state), self.state_outlasts_fit)}
-        with variables.lock:
-            progress = variables.progress
-            variables.write(progress=progress._replace(callbacks={**progress.callbacks, **entry}))
+        entry = {_name_in(model, self): CallbackState.of(state, self.state_outlasts_fit)}
+        variables.update(callbacks={**variables.progress.callbacks, **entry})
 
 
 @dataclass
@@ -67,7 +65,7 @@ class _Function(Callback):
     function: Callable[[Model, Scores], Any]
 
     def __post_init__(self) -> None:
-        # With no method in between, the function has returned exactly when `on_epoch` has.
+        # Call the function directly, so an interrupt cannot fall between its return and ours.
         self.on_epoch = self.function  # type: ignore[assignment, method-assign]
 
     def state_name(self) -> str:
@@ -111,7 +109,7 @@ def as_callbacks(given: Any) -> list[Callback]:
 def named(callbacks: list[Callback]) -> dict[str, Callback]:
     """The callbacks in the order in which they run, each under a name of its own."""
     by_name, uses = {}, Counter[str]()
-    for callback in sorted(callbacks, key=lambda x: (x.fit_stage, x.rank_in_stage())):
+    for callback in sorted(callbacks, key=lambda x: (x.fit_stage, x.sort_key())):
         name = callback.state_name()
         uses[name] += 1
         by_name[name if uses[name] == 1 else f"{name} {uses[name]}"] = callback

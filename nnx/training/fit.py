@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import sys
+import threading
 from typing import Any
 
 from nnx.errors import DivergenceError
@@ -11,7 +12,7 @@ from nnx.runtime.progress import Report
 from nnx.training.callbacks import Callback, FitContext, Model, named
 from nnx.training.history import History
 from nnx.training.learner import Learner
-from nnx.training.prepare import Job
+from nnx.training.prepare import FitData
 from nnx.training.recovery import Recovery
 from nnx.training.trainer import Trainer
 
@@ -22,25 +23,35 @@ class Fitter:
     def __init__(self, learner: Learner) -> None:
         self._learner, self._variables = learner, learner.variables
         self.history = History()
-        self.context: FitContext | None = None
-        """What callbacks can ask about the call that is under way."""
+        self._contexts: dict[int, FitContext] = {}
         self._blow_up: tuple[tuple[int, ...], Recovery] | None = None
         """The source and the recovery of a call that ended with a suspect loss."""
 
+    @property
+    def context(self) -> FitContext | None:
+        """What callbacks can ask about the call that is under way on this thread."""
+        return self._contexts.get(threading.get_ident())
+
     def fit(
-        self, model: Model, job: Job, epochs: int, callbacks: list[Callback], progress: bool | None
+        self,
+        model: Model,
+        data: FitData,
+        epochs: int,
+        callbacks: list[Callback],
+        progress: bool | None,
     ) -> History:
         """Train for `epochs`. `model` is only for the callbacks."""
         by_name, variables = named(callbacks), self._variables
-        trainer = Trainer(self._learner, job.source, self._inherited_recovery(job))
-        earlier, outer = self.history, self.context
+        trainer = Trainer(self._learner, data.source, self._inherited_recovery(data))
+        earlier, outer, thread = self.history, self.context, threading.get_ident()
         history = self.history = History(variables.progress.epoch + 1)
         try:
-            self.context = FitContext(by_name, job.checksums, self._score_names(job, callbacks))
+            score_names = self._score_names(data, callbacks)
+            self._contexts[thread] = FitContext(by_name, data.checksums, score_names)
             for callback in by_name.values():
                 callback.on_start(model)
-            if not self._finish_last_epoch(model, by_name, job, earlier):
-                self._run_epochs(model, by_name, job, trainer, epochs, progress)
+            if outer or not self._finish_last_epoch(model, by_name, data, earlier):
+                self._run_epochs(model, by_name, data, trainer, history, epochs, progress)
             # Built-in callbacks first, so that the user's see the weights that they put back.
             for callback in sorted(by_name.values(), key=lambda x: x.fit_stage == 0):
                 callback.on_end(model)
@@ -50,35 +61,39 @@ class Fitter:
             self._record(history)
             raise
         finally:
-            self.context = outer
+            self._contexts.pop(thread, None)
+            if outer:  # a callback called `fit`, and the run that it is part of goes on
+                self._contexts[thread], self.history = outer, earlier
             self._leave_recovery(trainer)
-        if self._learner.ranks.size > 1 and self._learner.has_optimizer_state:
-            self._learner.prepare(job.source.structure)  # for callbacks that ran on rank 0 alone
-        self._end_run()
+        if self._learner.ranks.size > 1 and epochs:
+            self._learner.prepare(data.source.structure)  # for callbacks that ran on rank 0 alone
+        if not outer:
+            self._end_run()
         return history
 
     def _run_epochs(
         self,
         model: Model,
         callbacks: dict[str, Callback],
-        job: Job,
+        data: FitData,
         trainer: Trainer,
+        history: History,
         epochs: int,
         progress: bool | None,
     ) -> None:
-        variables, ranks, history = self._variables, self._learner.ranks, self.history
-        total = job.source.steps and job.source.steps * epochs
+        variables, ranks = self._variables, self._learner.ranks
+        total = None if data.source.steps is None else data.source.steps * epochs
         with _progress_bar(progress if ranks.rank == 0 else False, total) as bar:
             tick = None if bar is None else bar.update
             for number in range(1, epochs + 1):
-                with variables.turn:
+                with variables.training_lock:
                     scores = trainer.train(None, tick)
                     # Otherwise the next loss will show any weight that is not finite.
-                    if callbacks or job.validate is not None or number == epochs:
+                    if callbacks or data.validate is not None or number == epochs:
                         trainer.recovery.check()
-                    if job.validate is not None:
-                        scores |= {f"val_{name}": x for name, x in job.validate().items()}
-                    report = Report(scores, callbacks, job.checksums)
+                    if data.validate is not None:
+                        scores |= {f"val_{name}": x for name, x in data.validate().items()}
+                    report = Report(scores, callbacks, data.checksums)
                     trainer.count_epoch(report)
                     epoch = variables.progress.epoch
                 history.record(epoch, scores)
@@ -93,12 +108,12 @@ class Fitter:
                     break
 
     def _finish_last_epoch(
-        self, model: Model, callbacks: dict[str, Callback], job: Job, history: History
+        self, model: Model, callbacks: dict[str, Callback], data: FitData, history: History
     ) -> bool:
         """Show an interrupted run's last epoch to callbacks that missed it. True if one stops."""
         variables, stops = self._variables, False
         report = variables.progress.report
-        if report is not None and report.checksums == job.checksums:
+        if report is not None and report.checksums == data.checksums:
             waiting = report.waiting()
             stops = _show(model, report, {k: x for k, x in callbacks.items() if k in waiting})
             if variables.progress.epoch in history.epochs:
@@ -115,26 +130,26 @@ class Fitter:
 
     def _end_run(self) -> None:
         """The next call is a new run, with nothing to finish."""
-        progress = self._variables.progress
-        kept = {name: state for name, state in progress.callbacks.items() if state.outlasts_fit}
-        self._variables.write(progress=progress._replace(report=None, callbacks=kept))
+        states = self._variables.progress.callbacks
+        kept = {name: state for name, state in states.items() if state.outlasts_fit}
+        self._variables.update(report=None, callbacks=kept)
 
-    def _score_names(self, job: Job, callbacks: list[Callback]) -> list[str] | None:
+    def _score_names(self, data: FitData, callbacks: list[Callback]) -> list[str] | None:
         """None if a callback of the user's may add to them."""
         if any(callback.fit_stage == 0 for callback in callbacks):
             return None
         recipe = self._learner.recipe
         names = ["loss", *(metric.name for metric in recipe.metrics)]
-        if job.validate is not None:
+        if data.validate is not None:
             names += ["val_loss", *(f"val_{metric.name}" for metric in recipe.test_metrics)]
         return names
 
-    def _inherited_recovery(self, job: Job) -> Recovery | None:
+    def _inherited_recovery(self, data: FitData) -> Recovery | None:
         """A blow-up may last for several calls, and only the first has the weights from before."""
         if self._blow_up is None:
             return None
         identity, recovery = self._blow_up
-        return recovery if identity == job.source.identity and recovery.is_current() else None
+        return recovery if identity == data.source.identity and recovery.is_current() else None
 
     def _leave_recovery(self, trainer: Trainer) -> None:
         recovery = trainer.recovery

@@ -16,13 +16,14 @@ from nnx.data.labels import usual_targets
 from nnx.data.reader import Examples
 from nnx.errors import DivergenceError, InputError
 from nnx.layers.base import is_within
-from nnx.losses.metrics import Scoreboard
+from nnx.losses.metrics import TotalsLayout
 from nnx.optim.base import Optimizer, first_state, own_counters, state_specs
-from nnx.runtime.compiled import Cache, Compiled, Results, specs_of
+from nnx.runtime.compiled import Cache, Compiled, Results, Signature, specs_of
 from nnx.runtime.network import Network, carry_inputs
 from nnx.runtime.ranks import Ranks
 from nnx.runtime.structure import Structure
 from nnx.runtime.variables import LEARNED, WEIGHTS, Groups
+from nnx.signals import signals_held
 from nnx.training import step
 from nnx.training.proofs import scores_rows_apart
 from nnx.training.recipe import Recipe
@@ -54,7 +55,7 @@ class Steps:
             step.gradient_step, (*WEIGHTS, "loop"), replace(recipe, group=None)
         )
         self.scores = compiled(step.score_step, WEIGHTS)
-        self.paces: dict[Hashable, int] = {}
+        self.steps_per_call: dict[Hashable, int] = {}
         """By the shape of a batch, how many steps to take in one call."""
         self.rows_apart: dict[Hashable, bool] = {}
         self.scorers = Cache()
@@ -73,11 +74,10 @@ class Learner:
         self.network, self.variables, self.ranks = network, network.variables, ranks
         self.recipe, self.steps = recipe, Steps(network, recipe)
         self.finite_check = network.compiled(step.finite_check, LEARNED)
-        self.has_optimizer_state = False
         self.runs = 0
         """Counts the calls of programs that train."""
         self.finite_checks = 0
-        self.scoreboard = Scoreboard((), 1)
+        self.totals_layout = TotalsLayout((), 1)
         """The layout of the variable `loop/totals`."""
         self._ready_for: Hashable = None
         self._placed: Hashable = None
@@ -93,11 +93,12 @@ class Learner:
         optimizer, lr = self.recipe.optimizer, self.variables.progress.lr
         return optimizer if optimizer is None or optimizer.lr == lr else replace(optimizer, lr=lr)
 
+    @property
+    def has_optimizer_state(self) -> bool:
+        return bool(self.variables.flat(("optimizer",)))
+
     def set_lr(self, lr: float) -> None:
-        variables = self.variables
-        with variables.lock:
-            loop = {"lr": np.array(lr, self.network.dtype)}
-            variables.write(Groups(loop=loop), variables.progress._replace(lr=lr))
+        self.variables.update(Groups(loop={"lr": np.array(lr, self.network.dtype)}), lr=lr)
 
     def freeze(self, paths: tuple[str, ...]) -> None:
         """Train all weights but those at `paths`."""
@@ -112,10 +113,9 @@ class Learner:
     def use(self, optimizer: Optimizer) -> None:
         """Switch optimizers. One of the same kind keeps the moments; a new schedule starts at 0."""
         old, variables = self.recipe.optimizer, self.variables
-        with variables.lock:
+        with variables.lock, signals_held():  # or a save could mix the two optimizers
             state = variables.arrays().optimizer
-            if self.has_optimizer_state and not self._can_keep(state, old, optimizer):
-                self.has_optimizer_state = False
+            if state and not self._can_keep(state, old, optimizer):
                 variables.write(remove=Groups(optimizer=state))
             if old is None or optimizer.schedule != old.schedule:
                 variables.write(Groups(loop={"schedule_start": variables.loop("step")}))
@@ -139,7 +139,7 @@ class Learner:
         paths = self.variables.arrays().params
         return [path for path in paths if is_within(path, self.recipe.frozen)]
 
-    def may_fill(self, examples: Examples) -> bool:
+    def allows_fillers(self, examples: Examples) -> bool:
         """Whether the loss and the metrics allow fillers in a batch of these examples."""
         y, known = examples.fields["y"], self.steps.rows_apart
         key = examples.structure.output_shape, y.shape[1:], y.dtype
@@ -152,29 +152,32 @@ class Learner:
     def prepare(self, structure: Structure) -> None:
         """Get ready to train on rows of this structure. All ranks then have the same variables."""
         variables = self.variables
-        state = structure.outputs, self.steps, variables.edits, variables.progress.lr
-        if not self.ranks.any("state", state != self._ready_for):
+        if not self.ranks.any("changes", self._setup(structure) != self._ready_for):
             return
         params, recipe = variables.arrays().params, self.recipe
         if not self.steps.trained_paths:
             raise InputError(
                 "there are no weights to train; add a layer with some, or unfreeze one"
             )
-        if not self.has_optimizer_state:
-            assert recipe.optimizer is not None
+        assert recipe.optimizer is not None
+        if not self.has_optimizer_state and self.optimizer_specs(recipe.optimizer):
             on_host = {path: self.network.backend.to_numpy(x) for path, x in params.items()}
             first = first_state(recipe.optimizer, on_host, self._frozen_params())
             variables.write(Groups(optimizer=first))
-            self.has_optimizer_state = True
-        self.scoreboard = Scoreboard(recipe.metrics, structure.outputs)
-        if variables.arrays().loop["totals"].shape != (self.scoreboard.size,):
-            totals = Groups(loop={"totals": np.zeros(self.scoreboard.size)})
+        self.totals_layout = TotalsLayout(recipe.metrics, structure.outputs)
+        if variables.arrays().loop["totals"].shape != (self.totals_layout.size,):
+            totals = Groups(loop={"totals": np.zeros(self.totals_layout.size)})
             variables.write(totals, remove=totals)
         if self.ranks.size > 1:
-            self._agree()
-        self._ready_for = structure.outputs, self.steps, variables.edits, variables.progress.lr
+            self._sync_ranks()
+        self._ready_for = self._setup(structure)
 
-    def _agree(self) -> None:
+    def _setup(self, structure: Structure) -> Hashable:
+        """What `prepare` depends on. A new rate matters only because ranks must share it."""
+        lr = self.variables.progress.lr if self.ranks.size > 1 else None
+        return structure.outputs, self.steps, self.variables.edits, lr
+
+    def _sync_ranks(self) -> None:
         """Check that the ranks' models match, and take rank 0's variables."""
         network, variables, recipe = self.network, self.variables, self.recipe
         arrays = dict(sorted(variables.flat().items()))
@@ -197,8 +200,7 @@ class Learner:
         }
         mine = variables.progress
         shared = {name: getattr(mine, name) for name in ("epoch", "source", "exhausted", "lr")}
-        progress = mine._replace(**self.ranks.gather("progress", shared)[0])
-        variables.write(Groups.from_flat(values), progress)
+        variables.update(Groups.from_flat(values), **self.ranks.gather("progress", shared)[0])
 
     def run(self, run: Run, inputs: Collection[Array], repeat: int = 1) -> tuple[Array, ...]:
         """Take steps that change the variables."""
@@ -208,7 +210,7 @@ class Learner:
         with variables.lock:
             self.runs += 1
             if self.ranks.size > 1:
-                with self.ranks.stepping():
+                with self.ranks.abort_on_error():
                     return run(*inputs, repeat=repeat)
             # Without a keyword, a small step is called with no Python in between.
             return run(*inputs) if repeat == 1 else run(*inputs, repeat=repeat)
@@ -235,16 +237,14 @@ class Learner:
 
     def forget_report(self) -> None:
         """Call when the weights change, after which their last scores are of no use."""
-        variables = self.variables
-        if variables.progress.report is not None:
-            with variables.lock:
-                variables.write(progress=variables.progress._replace(report=None))
+        if self.variables.progress.report is not None:
+            self.variables.update(report=None)
 
     def train_step(
         self, examples: Examples, carry: Arrays | None = None, max_steps: int | None = None
     ) -> tuple[float, Arrays]:
         """One update. Returns the loss before it and, for a stream's `carry`, the new one."""
-        with self.variables.turn:
+        with self.variables.training_lock:
             self.prepare(examples.structure)
             inputs = self.batch_inputs(examples)
             if carry:
@@ -273,7 +273,7 @@ class Learner:
         state = Groups.from_flat(specs_of(network.backend.xp, self.variables.flat()))
         if not self.has_optimizer_state:
             state.optimizer.update(self.optimizer_specs(recipe.optimizer))
-        size = Scoreboard(recipe.metrics, structure.outputs).size
+        size = TotalsLayout(recipe.metrics, structure.outputs).size
         state.loop["totals"] = Spec((size,), network.wide)
         y = usual_targets(recipe.loss, structure.output_shape, network.dtype)
         inputs = {
@@ -281,7 +281,7 @@ class Learner:
             "y": Spec((ANY_ROWS, *y.shape), y.dtype),
             "order": Spec((ANY_ROWS,), "int32"),
         }
-        return self.steps.on_tables.program(inputs, batch_size, False, state=state.flat())
+        return self.steps.on_tables.program(Signature(inputs, batch_size, False), state.flat())
 
 
 def counters(**values: int) -> Arrays:

@@ -14,7 +14,7 @@ from nnx.validate import check_count, check_flag, check_number
 
 MODES = {"loss": "min", "mae": "min", "rmse": "min", "accuracy": "max", "r2": "max"}
 
-WEIGHTS = "weights/"
+BEST_PREFIX = "weights/"
 """How the names of the best weights begin, in the state of `EarlyStopping`."""
 
 
@@ -110,7 +110,7 @@ class EarlyStopping(Callback):
             if monitor.beats(scores, state.get("best")):
                 weights = model.get_weights() if self.restore else {}
                 state |= {"best": scores[self.monitor], "best_epoch": model.epoch}
-                state |= {WEIGHTS + path: values for path, values in weights.items()}
+                state |= {BEST_PREFIX + path: values for path, values in weights.items()}
             state |= monitor.tally(state, scores, self.min_delta) | {"epoch": model.epoch}
             self.store_state(model, state)
         self.best_epoch = state.get("best_epoch")
@@ -118,7 +118,9 @@ class EarlyStopping(Callback):
 
     def on_end(self, model: Model) -> None:
         state = self._monitor.resume(self, model)
-        best = {k.removeprefix(WEIGHTS): x for k, x in state.items() if k.startswith(WEIGHTS)}
+        best = {
+            k.removeprefix(BEST_PREFIX): x for k, x in state.items() if k.startswith(BEST_PREFIX)
+        }
         if self.restore and best:
             model.set_weights(best)
 

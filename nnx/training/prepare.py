@@ -14,7 +14,7 @@ from nnx.data.identity import fingerprint, is_sharded
 from nnx.data.reader import Data, Examples, Reader
 from nnx.data.splits import split
 from nnx.data.values import LARGEST
-from nnx.data.weights import row_labels, weight_totals, with_class_weights
+from nnx.data.weights import row_classes, weight_totals, with_class_weights
 from nnx.errors import InputError
 from nnx.runtime import targets
 from nnx.runtime.progress import Scores
@@ -29,7 +29,7 @@ BATCH_SIZE = 32
 
 
 @dataclass(frozen=True)
-class Fit:
+class FitOptions:
     """The arguments of `Model.fit` that are not data."""
 
     epochs: int = 1
@@ -53,7 +53,7 @@ class Fit:
             raise InputError("fit: validation_tail needs a validation_split, the tail's share")
 
 
-class Job(NamedTuple):
+class FitData(NamedTuple):
     """What one call of `fit` trains and validates on."""
 
     source: Source
@@ -71,15 +71,19 @@ class _Rows(NamedTuple):
     checksum: int
 
 
-def prepare(learner: Learner, reader: Reader, data: Data, validation: Any, options: Fit) -> Job:
-    if learner.ranks.size > 1:
-        arguments = vars(options) | {"validation_data": validation is not None}
-        learner.ranks.check_same("arguments", arguments)
+def prepare(
+    learner: Learner, reader: Reader, data: Data, validation: Any, options: FitOptions
+) -> FitData:
     if validation is not None and options.validation_split:
         raise InputError("fit: got both validation_split and validation_data; give only one")
     if data.y is None and data.weights is None and _gives_batches(data.x):
         return _from_batches(learner, reader, data.x, validation, options)
     return from_arrays(learner, reader, data, validation, options)
+
+
+def _check_same_arguments(learner: Learner, validation: Any, options: FitOptions) -> None:
+    arguments = vars(options) | {"validation_data": validation is not None}
+    learner.ranks.check_same("arguments", arguments)
 
 
 def _gives_batches(x: Any) -> bool:
@@ -92,11 +96,12 @@ def from_arrays(
     reader: Reader,
     data: Data,
     validation: Any,
-    options: Fit,
+    options: FitOptions,
     divisors: Any = None,
-) -> Job:
+) -> FitData:
     """With `divisors`, one for each row, a batch's loss is divided by their sum over its items."""
     network, ranks, loss = learner.network, learner.ranks, learner.recipe.loss
+    _check_same_arguments(learner, validation, options)
     training = _read(learner, reader, data, options.sharded)
     held_out = _read_validation(learner, reader, validation, training.examples)
     if options.validation_split:
@@ -119,13 +124,14 @@ def from_arrays(
     batch_size = options.batch_size or BATCH_SIZE
     source = RowSource(learner, examples, rows, batch_size, options.shuffle, sharded, checksum)
     validate = _validator(learner, held_out, source.feed if options.validation_split else None)
-    return Job(source, validate, (checksum, (held_out or training).checksum))
+    return FitData(source, validate, (checksum, (held_out or training).checksum))
 
 
 def _from_batches(
-    learner: Learner, reader: Reader, given: Any, validation: Any, options: Fit
-) -> Job:
+    learner: Learner, reader: Reader, given: Any, validation: Any, options: FitOptions
+) -> FitData:
     network, ranks, loss = learner.network, learner.ranks, learner.recipe.loss
+    _check_same_arguments(learner, validation, options)
     if options.batch_size or options.validation_split or isinstance(options.class_weight, str):
         raise InputError(
             "fit: batch_size, validation_split and class_weight='balanced' need arrays x and y; "
@@ -161,22 +167,29 @@ def _from_batches(
     reader.accept(first)
     if restarts and network.unmeasured(first.structure):
         measure(network, loss, lambda: read(start()), ranks)
-    totals, known = np.zeros(2), bool(weighted and restarts)
-    if known:
-        mine = sum((weight_totals(loss, batch) for batch in read(start())), totals)
+    totals: np.ndarray | None = None
+    if weighted and restarts:
+        mine = sum((weight_totals(loss, batch) for batch in read(start())), np.zeros(2))
         totals = ranks.total("weights", mine)
-    begun = [itertools.chain([first], read(items))]
+    first_epoch: Iterator[Examples] | None = itertools.chain([first], read(items))
 
     def batches() -> Iterator[Examples]:
-        seen = totals.tolist()
-        for batch in begun.pop() if begun else read(start()):
-            if not known and "weights" in batch.fields:  # the mean so far must do
-                seen = (seen + ranks.total("weights", weight_totals(loss, batch))).tolist()
-            yield _with_mean_weight(batch, seen) if seen[0] else batch
+        nonlocal first_epoch
+        epoch, first_epoch = first_epoch or read(start()), None
+        so_far = np.zeros(2)
+        for batch in epoch:
+            if totals is not None:
+                batch = _with_mean_weight(batch, totals)
+            elif "weights" in batch.fields:
+                so_far += ranks.total("weights", weight_totals(loss, batch))
+                batch = _with_mean_weight(batch, so_far)
+            yield batch
 
     checksum = held_out.checksum if held_out else 0
-    source = BatchSource(learner, batches, first.structure, checksum)
-    return Job(source, _validator(learner, held_out, None), (0, checksum))
+    of_first = fingerprint(network.backend, Data(first.fields["x"], first.fields["y"]))
+    checksums = ranks.gather("checksums", of_first)[0], checksum
+    source = BatchSource(learner, batches, first.structure, checksums)
+    return FitData(source, _validator(learner, held_out, None), (0, checksum))
 
 
 def for_one_step(learner: Learner, reader: Reader, data: Data) -> Examples:
@@ -204,11 +217,11 @@ def _read(
     reader: Reader,
     data: Data,
     sharded: bool | None,
-    beside: Examples | None = None,
+    training: Examples | None = None,
 ) -> _Rows:
     ranks, backend = learner.ranks, learner.network.backend
     sharded = is_sharded(ranks, backend, data, sharded)
-    examples = reader.examples(data, ranks, shared=not sharded, beside=beside)
+    examples = reader.examples(data, ranks, shared=not sharded, training=training)
     if ranks.size > 1:
         schema = examples.schema.items()
         ranks.check_same(
@@ -240,13 +253,15 @@ def _read_validation(
         raise InputError(f"validation_data: {error}") from None
 
 
-def _hold_out(learner: Learner, whole: _Rows, options: Fit) -> tuple[_Rows, _Rows]:
+def _hold_out(learner: Learner, whole: _Rows, options: FitOptions) -> tuple[_Rows, _Rows]:
     assert options.validation_split
     examples, tail = whole.examples, options.validation_tail
-    labels = row_labels(learner.recipe.loss, examples)
+    labels = row_classes(learner.recipe.loss, examples)
     seed = None if tail else learner.network.seed
     kept, held = split(examples.rows, options.validation_split, seed, labels)
-    checksum = whole.checksum ^ (round(options.validation_split * 2**30) << 1 | int(tail))
+    # Saved callbacks know their rows by this number, so it must stay as it is.
+    split_code = 2 * round(options.validation_split * 2**30) + (1 if tail else 0)
+    checksum = whole.checksum ^ split_code
     return whole._replace(rows=kept, checksum=checksum), whole._replace(
         rows=held, checksum=checksum
     )
@@ -273,7 +288,7 @@ def _check_largest(learner: Learner, weights: np.ndarray) -> None:
         raise InputError(f"sample_weight: the largest is {largest:.2g}; divide them all by that")
 
 
-def _with_mean_weight(examples: Examples, totals: Any) -> Examples:
+def _with_mean_weight(examples: Examples, totals: np.ndarray) -> Examples:
     """Have each batch divided by the mean weight of all items.
 
     Its own weight would undo the weights: a rare, heavy row would fill only its own batch.
@@ -292,11 +307,11 @@ def _my_rows(learner: Learner, part: _Rows) -> np.ndarray:
 
 
 def _validator(
-    learner: Learner, held_out: _Rows | None, beside: Feed | None
+    learner: Learner, held_out: _Rows | None, reuse: Feed | None
 ) -> Callable[[], Scores] | None:
-    """Fields that the feed `beside` has on the device already are not sent again."""
+    """Fields that the feed `reuse` has on the device already are not sent again."""
     if held_out is None:
         return None
-    scorer = Scorer(learner, held_out.examples, _my_rows(learner, held_out))
-    feed = Feed(learner.network.backend, held_out.examples.fields, beside)
+    feed = Feed(learner.network.backend, held_out.examples.fields, reuse)
+    scorer = Scorer(learner, held_out.examples, feed, _my_rows(learner, held_out))
     return functools.partial(scorer.scores, feed, learner.ranks)

@@ -1,7 +1,7 @@
 """Going back to the weights from before a blow-up, when training has diverged.
 
 NaN comes many steps after the harm was done. So a snapshot of the variables is renewed only while
-the loss is near its usual level, and the steps since then are logged. They repeat exactly, so a
+the loss is near its baseline, and the steps since then are logged. They repeat exactly, so a
 replay finds the last one whose loss was no higher than usual.
 """
 
@@ -18,6 +18,7 @@ from nnx.data.values import is_moderate
 from nnx.errors import DivergenceError
 from nnx.runtime.progress import Progress
 from nnx.runtime.variables import LEARNED, Groups
+from nnx.signals import signals_held
 from nnx.training.learner import REMEDY, Learner, counters
 from nnx.training.sources import Span
 
@@ -25,7 +26,7 @@ SNAPSHOT_SHARE = 0.01
 """The share of the training time that may go into snapshots."""
 
 MOST_RISE = 3.0
-"""How far above its usual level the loss may be, as a multiple of that, before it is suspect."""
+"""How far above its baseline the loss may be, as a multiple of that, before it is suspect."""
 
 HOST_CHECKS = 500
 """How often NumPy checks that the weights are finite, before compiling the check begins to pay."""
@@ -38,11 +39,11 @@ Chunk = tuple[Progress, Span, int, int]
 """Steps that were taken in one call: the progress before them, their span, first step and count."""
 
 
-def follow(level: float | None, loss: float) -> float:
-    """The usual level of the loss: a moving average that is slow to rise."""
-    if not level:
+def update_baseline(baseline: float | None, loss: float) -> float:
+    """The baseline of the loss: a moving average that is slow to rise."""
+    if not baseline:
         return loss
-    return min(0.9 * level + 0.1 * loss, level + 0.01 * abs(level))
+    return min(0.9 * baseline + 0.1 * loss, baseline + 0.01 * abs(baseline))
 
 
 class Recovery:
@@ -51,9 +52,9 @@ class Recovery:
     def __init__(self, learner: Learner, repeatable: bool) -> None:
         self._learner, self._variables = learner, learner.variables
         self._repeatable = repeatable
-        self.level: float | None = None
+        self.baseline: float | None = None
         self.suspect = False
-        """Whether the latest loss was far above its usual level."""
+        """Whether the latest loss was far above its baseline."""
         self._snapshot: Arrays = {}
         self._layout = -1
         self._log: list[Chunk] | None = None
@@ -61,7 +62,7 @@ class Recovery:
         self._seen: Hashable = None
         self._seconds_left = 0.0
         self._start: tuple[Progress, float | None] = Progress(), None
-        """The progress and the level at the snapshot."""
+        """The progress and the baseline at the snapshot."""
 
     def _now(self) -> Hashable:
         return self._variables.edits, self._learner.runs, self._learner.steps
@@ -91,7 +92,7 @@ class Recovery:
         else:
             self._snapshot = {}  # frees the old one first
             self._snapshot = {name: backend.copy(array) for name, array in arrays.items()}
-        self._start = variables.progress, self.level
+        self._start = variables.progress, self.baseline
         self._log = [] if self._repeatable else None
         self._seen, self._layout = self._now(), variables.layout
         # The check that goes before a snapshot costs about as much again.
@@ -110,22 +111,22 @@ class Recovery:
         if loss is None:
             return
         if not math.isfinite(loss):
-            self._go_back()
-        level = self.level
-        self.suspect = bool(level and loss > level + MOST_RISE * abs(level))
-        self.level = follow(level, loss)
+            self._roll_back()
+        baseline = self.baseline
+        self.suspect = bool(baseline and loss > baseline + MOST_RISE * abs(baseline))
+        self.baseline = update_baseline(baseline, loss)
         if self.suspect and self._log and len(self._log) > MOST_LOGGED:
             self.end_log()
 
     def check(self) -> None:
         """Go back if any weight, on any rank, has become NaN or infinite."""
         if not self._is_finite():
-            self._go_back()
+            self._roll_back()
 
     def _is_finite(self) -> bool:
         learner = self._learner
         learner.finite_checks += 1
-        on_host = self._variables.backend.name == "numpy"
+        on_host = self._variables.backend.on_host
         compiled = not on_host or (learner.finite_checks > HOST_CHECKS and learner.network.compile)
         passed = compiled and float(learner.finite_check({})[0]) == 0
         return not learner.ranks.any("a check", not passed and self._has_new_infinity())
@@ -143,14 +144,13 @@ class Recovery:
             np.isfinite(to_host(self._variables.backend, array)).all()
         )
 
-    def _go_back(self) -> NoReturn:
+    def _roll_back(self) -> NoReturn:
         lr = self._variables.progress.lr
-        try:
+        with signals_held():  # the search goes through the blow-up again
             where, good_steps = self._find_blow_up()
             self._replay(good_steps)
-        finally:
             self._learner.set_lr(lr)
-            self.suspect, self.level, self._seen = False, None, None
+            self.suspect, self.baseline, self._seen = False, None, None
         raise DivergenceError(
             f"training diverged at {where}: the loss or the weights became NaN or infinite. "
             f"The model has gone back to step {self._variables.loop('step')}, from before the "
@@ -165,7 +165,7 @@ class Recovery:
 
     def _find_blow_up(self) -> tuple[str, int]:
         """Where NaN appears, and how many steps after the snapshot the loss was last usual."""
-        variables, level, good_steps = self._variables, self._start[1], 0
+        variables, baseline, good_steps = self._variables, self._start[1], 0
         if not self._log:
             return self._where(), 0
         no_totals = Groups(loop={"totals": np.zeros_like(variables.loop("totals"))})
@@ -175,15 +175,15 @@ class Recovery:
             span.take(step, 1)
             total, count = variables.loop("totals")[:2].tolist()
             if count and math.isfinite(total):
-                good_steps = number if not level or total / count <= level else good_steps
-                level = follow(level, total / count)
+                good_steps = number if not baseline or total / count <= baseline else good_steps
+                baseline = update_baseline(baseline, total / count)
             if not (math.isfinite(total) and self._is_finite()):
                 break
         return self._where(), good_steps
 
     def _logged_steps(self) -> Iterator[tuple[Span, int]]:
         for progress, span, first, count in self._log or ():
-            self._enter(progress, first)
+            self._seek(progress, first)
             for step in range(first, first + count):
                 yield span, step
 
@@ -191,7 +191,7 @@ class Recovery:
         """Go to `steps` steps after the snapshot."""
         self._restore()
         for progress, span, first, count in self._log or ():
-            self._enter(progress, first)
+            self._seek(progress, first)
             if steps:
                 span.take(first, min(count, steps))
             if steps < count:
@@ -201,6 +201,6 @@ class Recovery:
     def _restore(self) -> None:
         self._variables.write(Groups.from_flat(self._snapshot), self._start[0])
 
-    def _enter(self, progress: Progress, batch: int) -> None:
-        lr = np.array(progress.lr, self._learner.network.dtype)
-        self._variables.write(Groups(loop=counters(batch=batch) | {"lr": lr}), progress)
+    def _seek(self, progress: Progress, batch: int) -> None:
+        self._variables.write(Groups(loop=counters(batch=batch)), progress)
+        self._learner.set_lr(progress.lr)

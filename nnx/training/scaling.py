@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from nnx.arrays import Spec, spread
+from nnx.arrays import Spec, leading_product, spread
 from nnx.data.convert import take_rows
 from nnx.data.reader import Examples
-from nnx.data.weights import item_weights, product, row_weights
+from nnx.data.weights import item_weights, row_weights
 from nnx.errors import InputError
 from nnx.losses.base import Loss
 from nnx.losses.moments import Moments, is_constant, merged, moments
@@ -83,7 +83,7 @@ def _moments(network: Network, loss: Loss | None, path: str, batch: Examples) ->
         values, weights = batch.fields["y"], item_weights(loss, batch) if loss else None
     else:
         values, mask = _input_of(network, batch, path)
-        weights = product(row_weights(loss, batch) if loss else None, mask)
+        weights = leading_product(row_weights(loss, batch) if loss else None, mask)
     weights = np.broadcast_to(1.0 if weights is None else spread(weights, values), values.shape)
     columns = values.shape[-1] if values.ndim > 1 else 1
     return moments(np, *(x.reshape(-1, columns).astype(np.float64) for x in (values, weights)))

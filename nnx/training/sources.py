@@ -7,12 +7,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from nnx.arrays import ANY_ROWS, Arrays, Spec
-from nnx.backend import Run
 from nnx.data.batches import Batching, arrange, plan, shuffled
 from nnx.data.feed import Feed
 from nnx.data.reader import Examples
 from nnx.errors import InputError
-from nnx.runtime.compiled import table_specs
+from nnx.runtime.compiled import Signature, table_specs
 from nnx.runtime.structure import Structure
 from nnx.training.learner import Learner
 
@@ -56,12 +55,14 @@ class RowSource:
             batch_size,
             ranks,
             structure.has_statistics,
-            lambda: network.compile and structure.separate_rows and learner.may_fill(examples),
+            lambda: (
+                network.compile and structure.separate_rows and learner.allows_fillers(examples)
+            ),
         )
         steps = sum(batching.steps for batching in self._batchings)
         self.structure, self.feed = structure, Feed(network.backend, examples.fields)
         self.steps: int | None = steps
-        self.identity: tuple[int, ...] = (sum(counts), batch_size, checksum)
+        self.identity: tuple[int, ...] = (sum(counts), batch_size, checksum, int(shuffle))
         self.batch_shape: Hashable = (self._batchings[0].rows, structure.row_shape)
         self._rows, self._seed = rows, network.seed
         self._shard = ranks.rank if sharded else 0
@@ -96,32 +97,26 @@ class _Stepper:
         self.learner, self.feed, self.batching = learner, feed, batching
         self.first_rows = batching.first_rows()
         order = Spec((ANY_ROWS,), f"int{8 * index.itemsize}")
-        self._specs = table_specs(feed.backend.xp, feed.tables) | {"order": order}
-        self._run: Run | None = None
-        self._bound_to: Hashable = None
+        specs = table_specs(feed.backend.xp, feed.tables) | {"order": order}
+        self._signature = Signature(specs, batching.rows, batching.has_fillers)
         self._order: np.ndarray | None = None
         self._on_device: Arrays = {}
 
     def take(self, order: np.ndarray, start: int, first_row: int, first: int, count: int) -> None:
         """Take `count` steps from step `first` on. `order` begins with the rows of step `start`."""
-        if not self.feed.streams:
+        if not self.feed.is_chunked:
             return self._repeat(order, start, first_row, count)
         rows = self.batching.rows
         most = max(self.feed.capacity // rows, 1)
         for step in range(first, first + count, most):
             steps, place = min(most, first + count - step), (step - start) * rows
-            with self.learner.ranks.stepping():
-                streamed = self.feed.stream(order[place : place + steps * rows])
+            with self.learner.ranks.abort_on_error():
+                streamed = self.feed.load_rows(order[place : place + steps * rows])
             self._repeat(streamed, step, first_row, steps)
 
     def _repeat(self, order: np.ndarray, start: int, first_row: int, count: int) -> None:
-        learner, backend, batching = self.learner, self.feed.backend, self.batching
-        variables = learner.variables
-        if self._run is None or self._bound_to != (learner.steps, variables.layout):
-            self._run = learner.steps.on_tables.run_for(
-                self._specs, batching.rows, batching.has_fillers
-            )
-            self._bound_to = learner.steps, variables.layout
+        learner, backend = self.learner, self.feed.backend
+        run = learner.steps.on_tables.run_for(self._signature)
         if order is not self._order:
             self._order = None
             if self._on_device and self._on_device["order"].shape == order.shape:
@@ -130,7 +125,7 @@ class _Stepper:
                 self._on_device["order"] = backend.variable(order)
             self._order = order
         learner.place_rows(start, first_row)
-        learner.run(self._run, (*self.feed.tables.values(), self._on_device["order"]), count)
+        learner.run(run, (*self.feed.tables.values(), self._on_device["order"]), count)
 
 
 class BatchSource:
@@ -141,11 +136,11 @@ class BatchSource:
         learner: Learner,
         batches: Callable[[], Iterable[Examples]],
         structure: Structure,
-        checksum: int,
+        checksums: tuple[int, ...],
     ) -> None:
         self._learner, self._batches, self.structure = learner, batches, structure
         self.steps: int | None = None
-        self.identity: tuple[int, ...] = (0, 0, checksum)
+        self.identity: tuple[int, ...] = (0, 0, *checksums)
         self.batch_shape: Hashable = None
 
     def spans(self, epoch: int, order: np.ndarray | None) -> Iterator[Span]:

@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nnx.arrays import Array, Arrays, Namespace, spread
-from nnx.data.feed import gather
+from nnx.arrays import Array, Arrays, Namespace, leading_product
+from nnx.data.feed import take_batch
 from nnx.errors import InputError
 from nnx.kernels.primitives import all_reduce, take_in_range
 from nnx.layers.base import is_within
 from nnx.losses.base import Loss
-from nnx.losses.metrics import Metric, Scoreboard, Scored, weighted
+from nnx.losses.metrics import Metric, Scored, TotalsLayout, weighted
 from nnx.optim.base import descend
 from nnx.runtime import targets
 from nnx.runtime.compiled import Results
@@ -80,13 +80,7 @@ def batch_loss(
 
 
 def _product(xp: Namespace, dtype: Any, *factors: Array | None) -> Array | None:
-    """Of arrays that each cover some leading axes of the output. None stands for ones."""
-    result = None
-    for factor in factors:
-        if factor is not None:
-            factor = xp.astype(factor, dtype)
-            result = factor if result is None else spread(result, factor) * spread(factor, result)
-    return result
+    return leading_product(*(xp.astype(x, dtype) for x in factors if x is not None))
 
 
 def _sum_over_items(xp: Namespace, leading: Array | None, values: Array) -> Array:
@@ -115,7 +109,8 @@ def differentiate(
     """The loss of a batch in training mode, with the penalty, and its gradients."""
     loop, frozen = variables.loop, recipe.frozen
     sum_over_processes = _all_reduce(xp, recipe.group, fields.get("real"))
-    zero_one = xp.arange(2, dtype=xp.int32, device=loop["seed"].device)
+    # The random key is the seed's two words, with the step count added to the second.
+    is_second = xp.arange(2, dtype=xp.int32, device=loop["seed"].device)
     batch = batch_loss(
         xp,
         forward,
@@ -124,7 +119,7 @@ def differentiate(
         fields,
         training=True,
         frozen=frozen,
-        key=loop["seed"] + zero_one * xp.astype(loop["step"], xp.int32),
+        key=loop["seed"] + is_second * xp.astype(loop["step"], xp.int32),
         first_row=loop["first_row"] if sum_over_processes else 0,
         sum_over_processes=sum_over_processes,
         **options,
@@ -207,10 +202,10 @@ def epoch_step(
     """One update that counts towards an epoch: it moves `loop/batch` on, and adds to the totals."""
     gradients = differentiate(xp, forward, recipe, variables, batch)
     scored, loop = gradients.batch.scored, variables.loop
-    board = _scoreboard(recipe.metrics, scored)
+    layout = _totals_layout(recipe.metrics, scored)
     loss, count = (xp.astype(x, scored.wide) for x in (gradients.loss, gradients.count))
     earlier = xp.where(loop["batch"] > 0, loop["totals"], 0.0)
-    totals = board.merged(xp, earlier, board.totals(scored, loss * count, count))
+    totals = layout.merged(xp, earlier, layout.totals(scored, loss * count, count))
     changed = update(xp, recipe, variables, gradients)
     changed.loop.update(batch=loop["batch"] + 1, totals=totals)
     return changed, ()
@@ -229,7 +224,7 @@ def table_step(
     order, loop = tables.pop("order"), variables.loop
     start = (loop["batch"] - loop["order_start"]) * rows
     places = start + xp.arange(rows, dtype=start.dtype, device=start.device)
-    batch = gather(xp, tables, take_in_range(xp, order, places, 0), has_fillers)
+    batch = take_batch(xp, tables, take_in_range(xp, order, places, 0), has_fillers)
     return epoch_step(xp, variables, batch, forward, recipe)
 
 
@@ -266,14 +261,14 @@ def score_step(
 ) -> Results:
     """The `totals` of the loss and the metrics, with those of `rows` in evaluation mode added."""
     rows, earlier = tables.pop("rows"), tables.pop("totals")
-    batch = batch_loss(xp, forward, recipe.loss, variables, gather(xp, tables, rows, True))
-    board = _scoreboard(recipe.test_metrics, batch.scored)
-    totals = board.totals(batch.scored, batch.total, batch.divisor)
-    return Groups(), (board.merged(xp, earlier, totals),)
+    batch = batch_loss(xp, forward, recipe.loss, variables, take_batch(xp, tables, rows, True))
+    layout = _totals_layout(recipe.test_metrics, batch.scored)
+    totals = layout.totals(batch.scored, batch.total, batch.divisor)
+    return Groups(), (layout.merged(xp, earlier, totals),)
 
 
-def _scoreboard(metrics: tuple[Metric, ...], scored: Scored) -> Scoreboard:
-    return Scoreboard(metrics, scored.output.shape[-1] if scored.output.ndim > 1 else 1)
+def _totals_layout(metrics: tuple[Metric, ...], scored: Scored) -> TotalsLayout:
+    return TotalsLayout(metrics, scored.output.shape[-1] if scored.output.ndim > 1 else 1)
 
 
 def finite_check(xp: Namespace, variables: Groups, inputs: Arrays) -> Results:

@@ -34,7 +34,7 @@ class Trainer:
 
     def epoch(self, order: np.ndarray | None = None) -> Scores:
         """Finish the current epoch, and return its scores. `order` lists the rows to use."""
-        with self._variables.turn:
+        with self._learner.ranks.propagate_errors(), self._variables.training_lock:
             scores = self.train(order)
             self.recovery.check()
             self.count_epoch(None)
@@ -56,18 +56,19 @@ class Trainer:
                     if tick:
                         tick(steps)
         if self.source.steps is None:
-            variables.write(progress=variables.progress._replace(exhausted=True))
+            variables.update(exhausted=True)
         totals = learner.ranks.reduce("scores", self._merge, self._totals)
-        return learner.scoreboard.scores(totals)
+        return learner.totals_layout.scores(totals)
 
     def _merge(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return self._learner.scoreboard.merged(np, a, b)
+        return self._learner.totals_layout.merged(np, a, b)
 
     def count_epoch(self, report: Report | None) -> None:
         """Move on to the next epoch, once this one has been trained and scored."""
-        epoch, source, _, lr, _, callbacks = self._variables.progress
-        progress = Progress(epoch + 1, source, False, lr, report, callbacks)
-        self._variables.write(FIRST_BATCH, progress)
+        with self._variables.lock:
+            epoch, source, _, lr, _, callbacks = self._variables.progress
+            progress = Progress(epoch + 1, source, False, lr, report, callbacks)
+            self._variables.write(FIRST_BATCH, progress)
         self._counted = progress, self._learner.runs
 
     def _resume(self) -> int:
@@ -80,7 +81,7 @@ class Trainer:
         same = progress.source and source.identity[: len(progress.source)] == progress.source
         if same and (source.steps is not None or progress.exhausted):
             return int(variables.loop("batch"))
-        variables.write(FIRST_BATCH, progress._replace(source=source.identity, exhausted=False))
+        variables.update(FIRST_BATCH, source=source.identity, exhausted=False)
         return 0
 
     def _take_chunk(self, span: Span, first: int) -> int:
@@ -88,8 +89,12 @@ class Trainer:
         learner, recovery, key = self._learner, self.recovery, self.source.batch_shape
         steps, is_due = span.stop - first, recovery.is_due()
         if steps > 1:
-            # A first step on its own shows the recovery the loss's level.
-            steps = 1 if recovery.level is None else min(learner.steps.paces.get(key, 1), steps)
+            # A first step on its own shows the recovery the loss's baseline.
+            steps = (
+                1
+                if recovery.baseline is None
+                else min(learner.steps.steps_per_call.get(key, 1), steps)
+            )
         if learner.ranks.size > 1:
             steps, is_due = learner.ranks.reduce("steps", _fewer_or_due, (steps, is_due))
         if is_due:
@@ -98,10 +103,10 @@ class Trainer:
         span.take(first, steps)
         before, self._totals = self._totals, self._variables.loop("totals")
         seconds = time.perf_counter() - start
-        if recovery.level is None:
-            seconds = 0.0  # which were mostly for compiling, and must not bring on a snapshot
+        if recovery.baseline is None:
+            seconds = 0.0  # the first call mostly compiles, so its time is not counted
         elif first + steps < span.stop or steps > 1:
-            learner.steps.paces[key] = max(int(steps * CHUNK_SECONDS / seconds), 1)
+            learner.steps.steps_per_call[key] = max(int(steps * CHUNK_SECONDS / seconds), 1)
         recovery.record((progress, span, first, steps), _mean_loss(before, self._totals), seconds)
         return steps
 

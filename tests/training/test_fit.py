@@ -218,7 +218,7 @@ def test_streamed_data_trains_as_resident_data_does(form, monkeypatch):
     monkeypatch.setattr(feed, "STREAM_BYTES", 500)
     monkeypatch.setattr(feed, "COPY_BYTES", 500)
     streamed.backend.table_bytes = 1000 if form is np.asarray else None
-    assert streamed.trainer(form(X), Y).source.feed.streams
+    assert streamed.trainer(form(X), Y).source.feed.is_chunked
     assert streamed.fit(form(X), Y, **options) == expected
     assert_same_weights(resident, streamed)
 

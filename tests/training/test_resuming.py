@@ -243,7 +243,7 @@ class LateSave(BaseException):
     """A thread's save ran on into a user's callback or the end of `fit`, which is another case."""
 
 
-class Job:
+class FitData:
     """A training script, whose data, options and callbacks are drawn from a seed."""
 
     def __init__(self, seed):
@@ -413,7 +413,7 @@ def nth_visit(job, place, number):
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.parametrize("way", [interrupt, save_in_a_handler, save_in_a_thread])
 def test_a_run_broken_at_a_random_line_ends_as_an_unbroken_one(way, seed):
-    job, visits, depths = Job(seed), collections.Counter(), {}
+    job, visits, depths = FitData(seed), collections.Counter(), {}
     model = job.start_afresh()
     expected = job.outcome(model, job.finish(model))
 
