@@ -25,6 +25,9 @@ SECTIONS = {
 }
 """A name goes under the first heading that lists the start of its module's name."""
 
+SERVING = ("nnx.Predictor", "nnx.Stream", "nnx.export_onnx")
+"""These are defined beside `Model`, since they are made from one."""
+
 
 def public_names() -> dict[str, Any]:
     modules = map(importlib.import_module, PUBLIC)
@@ -81,7 +84,8 @@ def render() -> str:
     names = public_names()
     sections: dict[str, list[str]] = {title: [] for title in SECTIONS}
     for name in sorted(names, key=str.lower):
-        title = next(t for t in SECTIONS if names[name].__module__.startswith(SECTIONS[t]))
+        module = "nnx.inference" if name in SERVING else names[name].__module__
+        title = next(title for title, starts in SECTIONS.items() if module.startswith(starts))
         sections[title].append(name)
     sections = {title: found for title, found in sections.items() if found}
 

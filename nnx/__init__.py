@@ -12,8 +12,6 @@ from nnx.errors import (
     RankError,
     TraceError,
 )
-from nnx.inference.predictor import Predictor
-from nnx.inference.stream import Stream
 from nnx.layers.activations import (
     GELU,
     LeakyReLU,
@@ -50,7 +48,7 @@ from nnx.layers.standardize import Standardize
 from nnx.losses.base import Loss
 from nnx.losses.classification import BinaryCrossEntropy, CrossEntropy
 from nnx.losses.regression import Huber, MeanAbsoluteError, MeanSquaredError, Quantile
-from nnx.model import Model, export_onnx, load
+from nnx.model import Model, Predictor, Stream, export_onnx, load
 from nnx.optim.base import Optimizer
 from nnx.optim.optimizers import SGD, Adam, AdamW, RMSprop
 from nnx.optim.penalties import L2

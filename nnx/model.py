@@ -23,8 +23,8 @@ from nnx.export.onnx import write_onnx
 from nnx.inference.generation import Generation, Generator
 from nnx.inference.jacobian import Jacobian
 from nnx.inference.outputs import Finish, Outputs
-from nnx.inference.predictor import Predictor
-from nnx.inference.stream import Sequences, Stream, Streaming
+from nnx.inference.predictor import NetworkPredictor
+from nnx.inference.stream import NetworkStream, Sequences, Streaming
 from nnx.inference.summary import Text, summary
 from nnx.layers.base import Layer, is_within
 from nnx.layers.containers import as_layers
@@ -161,6 +161,8 @@ class Model:
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer) -> None:
         check_kind("optimizer", optimizer or "None", Optimizer, "Adam()")
+        if optimizer != self.optimizer:
+            self._note_change()
         self.learner.use(optimizer)
 
     @property
@@ -171,7 +173,10 @@ class Model:
     @lr.setter
     def lr(self, lr: float) -> None:
         self._need("lr", "optimizer")
-        self.learner.set_lr(replace(self.optimizer, lr=lr).lr)  # type: ignore[type-var, union-attr]
+        lr = replace(self.optimizer, lr=lr).lr  # type: ignore[type-var, union-attr]
+        if lr != self.lr:
+            self._note_change()
+        self.learner.set_lr(lr)
 
     @property
     def frozen(self) -> tuple[str, ...]:
@@ -267,7 +272,7 @@ class Model:
         with self.learner.ranks.propagate_errors():
             self._need("train_step", "loss", "optimizer")
             examples = for_one_step(self.learner, self.reader, data)
-            self._weights_change()
+            self._note_change()
             if sequences is None:
                 return self.learner.train_step(examples)[0]
             steps = sequences.check_and_upload(examples.fields["x"]).shape[1]
@@ -300,12 +305,12 @@ class Model:
         self._need("predict_proba", "loss")
         return self._finished(x, self.loss.probabilities if self.loss else None)
 
-    def stream(self, context: int | None = None) -> Stream:
+    def stream(self, context: int | None = None) -> "Stream":
         """A callable that takes sequences piece by piece, and carries the layers' state along.
 
         Attention keeps keys and values for `context` steps, by default a `PositionEmbedding`'s.
         """
-        return Stream(self._streaming, self.reader, self._train_step, context)
+        return Stream(self, context)
 
     def generate(
         self,
@@ -332,9 +337,9 @@ class Model:
         is_flat = self.reader.schema["y"].flat and y.ndim > 1 and y.shape[-1] == 1
         return y[..., 0] if is_flat else y
 
-    def predictor(self) -> Predictor:
+    def predictor(self) -> "Predictor":
         """A frozen, thread-safe, picklable callable that gives raw outputs in microseconds."""
-        return Predictor(copy.copy(self.network), self.reader.schema)
+        return Predictor(self)
 
     def jacobian(self, x: Any) -> Array:
         """The derivative of each raw output by each input: (rows, outputs, inputs).
@@ -350,12 +355,13 @@ class Model:
 
     def _examples(self, call: str, data: Data) -> Examples:
         self._need(call, "loss")
-        examples = self.reader.examples(data)
+        examples = self.reader.examples(data, trains=False)
         self.network.build(examples.structure)
         return examples
 
-    def _weights_change(self) -> None:
-        if self.fitter.context is None:  # within `fit`, this is part of the run
+    def _note_change(self) -> None:
+        """A change between calls of `fit` makes the next one a new run, with nothing to finish."""
+        if self.fitter.context is None:
             self.learner.forget_report()
 
     def _need(self, call: str, *parts: str) -> None:
@@ -370,7 +376,7 @@ class Model:
     def set_weights(self, weights: Mapping[str, Any], *, partial: bool = False) -> None:
         """Take the values of a dict like that of `get_weights`; with `partial`, of some of it."""
         values = read_weights(self.network, weights, partial)
-        self._weights_change()
+        self._note_change()
         self.network.set_weights(values)
 
     def summary(self) -> str:
@@ -411,6 +417,28 @@ class Model:
             f"Model({list(self.layers)}, loss={self.loss}, optimizer={self.optimizer}, "
             f"backend={self.backend.name!r}, dtype={self.dtype!r})"
         )
+
+
+class Predictor(NetworkPredictor):
+    """A frozen copy of a model, for calls in a tight loop. Made by `model.predictor()`.
+
+    Many threads may call it at once, and it can be pickled. It does not search its input for NaN
+    or infinity, which pass through as they do in NumPy.
+    """
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(copy.copy(model.network), model.reader.schema)
+
+
+class Stream(NetworkStream):
+    """Each call takes the next steps (rows, time, ...) of the same sequences. See `Model.stream`.
+
+    The stream holds the recurrent states, keys and values, and positions; the model holds only
+    weights. So a model can serve many streams, and calling it directly disturbs none of them.
+    """
+
+    def __init__(self, model: Model, context: int | None = None) -> None:
+        super().__init__(model._streaming, model.reader, model._train_step, context)
 
 
 def _check_spelling(options: Mapping[str, Any]) -> None:
@@ -480,6 +508,7 @@ def export_onnx(model: Model, path: PathLike, *, input_shape: Shape | int | None
     """Write `model(x)`, the raw outputs in evaluation mode, as an ONNX file. Needs `onnx`.
 
     The file's `"input"` has any number of rows of `input_shape`, by default the model's own. It is
-    int64 for ids, and otherwise has the model's dtype. Custom layers need nothing extra.
+    int64 for ids, float64 where a `Standardize` needs it, and otherwise has the model's dtype.
+    Custom layers need nothing extra.
     """
     write_onnx(model.network, path, None if input_shape is None else row_shape(input_shape))

@@ -11,7 +11,7 @@ from nnx.checkpoint.file import PathLike
 from nnx.checkpoint.saving import check_saveable
 from nnx.errors import InputError
 from nnx.runtime.progress import Scores
-from nnx.training.callbacks import Callback, Model, context_of
+from nnx.training.callbacks import Callback, Model, context_of, has_seen_epoch
 from nnx.training.monitors import MODES, Monitor
 from nnx.validate import check_count, refuse
 
@@ -67,20 +67,25 @@ class Checkpoint(Callback):
 
     def before_stage(self, model: Model, scores: Scores) -> None:
         # Every file of this epoch must know the new best score, whichever is written first.
-        if self.monitor is None or model.epoch % self.every:
-            return
-        monitor = Monitor.of(self.monitor, self.mode)
-        state = monitor.resume(self, model)
-        path = self._filled(model, scores)
-        is_gone = path == self._pattern and not path.exists()
-        if monitor.beats(scores, None if is_gone else state.get("best")):
-            self.store_state(model, state | {"best": scores[self.monitor], "epoch": model.epoch})
+        self._is_due(model, scores)
 
     def on_epoch(self, model: Model, scores: Scores) -> None:
-        self.before_stage(model, scores)  # for a caller other than `fit`
-        is_best = self.monitor is None or self.load_state(model).get("epoch") == model.epoch
-        if is_best and not model.epoch % self.every:
+        if self._is_due(model, scores):
             model.save(self._filled(model, scores))
+
+    def _is_due(self, model: Model, scores: Scores) -> bool:
+        """Whether this epoch is to be saved. A new best score is stored."""
+        if model.epoch % self.every:
+            return False
+        if self.monitor is None:
+            return True
+        monitor = Monitor.of(self.monitor, self.mode)
+        state, path = monitor.resume(self, model), self._filled(model, scores)
+        is_gone = path == self._pattern and not path.exists()
+        if not monitor.beats(scores, None if is_gone else state.get("best")):
+            return has_seen_epoch(model, state)
+        self.store_state(model, state | {"best": scores[self.monitor], "epoch": model.epoch})
+        return True
 
     def _filled(self, model: Model, scores: Scores) -> Path:
         self._check_fields(scores)

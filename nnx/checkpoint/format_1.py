@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from nnx.checkpoint.state import ModelState
+from nnx.training.monitors import MODES
 
 MONITOR_NOTE = re.compile(r"(early stopping|plateau) (.+?)( gains)? (best|waited|rows)")
 CHECKPOINT_NOTE = re.compile(r"checkpoint (.+ \S+)")
@@ -37,6 +38,7 @@ def migrate(state: ModelState) -> ModelState:
         "source": (rows, batch_size) if batch else (),
         "exhausted": False,
         "totals": (),
+        "weights": (),
         "report": None,
         "callbacks": tuple(
             {"name": name, "outlasts_fit": not name.startswith("EarlyStopping"), "values": values}
@@ -55,6 +57,8 @@ def _split_notes(
     for note, value in notes.items():
         if match := CHECKPOINT_NOTE.fullmatch(note):
             callbacks[f"Checkpoint {match[1]}"] = {"best": value}
+            if match[1].split()[-1].removeprefix("val_") not in MODES:  # it may be the user's own
+                own[note] = value
         elif match := MONITOR_NOTE.fullmatch(note):
             kind, score, gains, key = match.groups()
             name = "ReduceOnPlateau" if kind == "plateau" else "EarlyStopping"
@@ -62,8 +66,10 @@ def _split_notes(
             sets_patience = kind == "plateau" or gains
             if key == "best":
                 state["to_beat" if sets_patience else "best"] = None if math.isnan(value) else value
-            elif key == "rows" or sets_patience:
-                state[key] = int(value)
+            elif key == "rows":
+                state["checksum"] = int(value)
+            elif sets_patience:
+                state["waited"] = int(value)
             else:
                 state["best_epoch"] = epoch - int(value)
         else:

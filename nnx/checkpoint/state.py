@@ -87,6 +87,7 @@ def capture(
         "source": progress.source,
         "exhausted": progress.exhausted,
         "totals": tuple(loop["totals"]) if loop["batch"] else (),
+        "weights": progress.weights,
         "report": report,
         "callbacks": tuple(callbacks),
         "notes": {name: float(value) for name, value in notes.items()},
@@ -141,6 +142,7 @@ PROGRESS: dict[str, Test] = {
     "source": _tuple_of(_is_count),
     "exhausted": _is(bool),
     "totals": _tuple_of(_is(float)),
+    "weights": lambda value: _tuple_of(_is(float))(value) and len(value) in (0, 4),
     "report": _optional(_record(scores=_is_scores, waiting=_is_names, checksums=_is(tuple))),
     "callbacks": _tuple_of(_record(name=_is(str), outlasts_fit=_is(bool), values=_is(dict))),
     "notes": _is_scores,
@@ -221,7 +223,8 @@ def restore(
         own = {k.removeprefix(start): x for k, x in arrays.items() if k.startswith(start)}
         callbacks[entry["name"]] = CallbackState.of(entry["values"] | own, entry["outlasts_fit"])
     report = plain["report"] and Report(**plain["report"])
-    progress = Progress(plain["epoch"], plain["source"], plain["exhausted"], 0.0, report, callbacks)
+    same = {name: plain[name] for name in ("epoch", "source", "exhausted", "weights")}
+    progress = Progress(**same, report=report, callbacks=callbacks)
     totals = Groups(loop={"totals": np.array(plain["totals"] or (0.0, 0.0))})
     loop = counters(**{name: plain[name] for name in SAVED_COUNTERS}) | totals.loop
     learner.variables.write(Groups(loop=loop), progress, remove=totals)

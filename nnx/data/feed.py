@@ -14,7 +14,7 @@ STREAM_BYTES = 1 << 25
 """How much is made dense, or sent to the device, at a time when the data cannot all be there."""
 
 COPY_BYTES = 1 << 28
-"""An array that is not in row order is copied if it is smaller than this, or else read in chunks."""
+"""An array that is not in row order is copied if it is smaller, and otherwise read in chunks."""
 
 
 class Feed:

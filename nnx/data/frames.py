@@ -84,6 +84,10 @@ def check_columns(
 ) -> None:
     if expected is None or got is None or got == expected:
         return
+    # A named tuple has `_3` in place of a name such as "sepal length".
+    pairs = enumerate(zip(got, expected, strict=False))
+    if len(got) == len(expected) and all(a == b or f"_{i}" in (a, b) for i, (a, b) in pairs):
+        return
     missing, extra = sorted({*expected} - {*got}), sorted({*got} - {*expected})
     problem = f"lack {missing} and add {extra}" if missing or extra else "are in another order"
     raise InputError(

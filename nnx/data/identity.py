@@ -1,6 +1,7 @@
 """Tells whether two ranks, or two calls of `fit`, were given the same data."""
 
 import functools
+import math
 import os
 import zlib
 from collections.abc import Hashable
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from nnx.arrays import Arrays
 from nnx.backend import Backend
 from nnx.data.convert import as_array, is_sparse, on_host, take_rows, to_host
 from nnx.data.reader import Data
@@ -40,6 +42,26 @@ def fingerprint(backend: Backend, data: Data) -> int:
         else:
             total = _checksum(on_host(name, to_host(backend, part)), total)
     return total
+
+
+def content_hash(backend: Backend, fields: Arrays, rows: np.ndarray) -> int:
+    """Of those rows of checked fields in float32. Their order makes no difference."""
+    widest = max(math.prod(x.shape[1:]) for x in fields.values())
+    size, total = max(BLOCK_VALUES // widest, 1), 0
+    for start in range(0, len(rows), size):
+        chosen = rows[start : start + size]
+        hashes = np.ones(len(chosen), np.uint64)
+        for x in fields.values():
+            with np.errstate(over="ignore"):
+                values = to_host(backend, take_rows(backend, x, chosen)).astype(
+                    np.float32, order="C"
+                )
+            bits = values.reshape(len(chosen), -1).view(np.uint32)
+            odd_numbers = np.arange(1, 2 * bits.shape[1], 2, dtype=np.uint64)
+            # A product, so that it matters which targets go with which inputs.
+            hashes *= 2 * (bits @ odd_numbers) + 1
+        total += int(hashes.sum())
+    return total % 2**61
 
 
 def is_sharded(ranks: Ranks, backend: Backend, data: Data, declared: bool | None) -> bool:

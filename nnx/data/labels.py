@@ -102,7 +102,8 @@ def find_classes(
     count = loss.class_count(shape)
     if count is None or has_distributions(loss, y, shape):
         return None
-    if count == 2 and (y.dtype == bool or all(isinstance(v, bool | np.bool_) for v in y.flat)):
+    is_boolean = y.dtype == bool or all(isinstance(v, bool | np.bool_) for v in y.flat)
+    if all(gather(is_boolean)) and count == 2:
         return BOOLEANS
     y = numeric("y", y)
     if all(gather(bool(y.min() >= 0 and y.max() <= count - 1))):

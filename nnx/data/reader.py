@@ -1,5 +1,6 @@
 """Reads data into checked fields. Nothing about the model changes until they are accepted."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -97,10 +98,12 @@ class Reader:
         ranks: Ranks = ALONE,
         shared: bool = False,
         training: Examples | None = None,
+        trains: bool = True,
     ) -> Examples:
         """`data`, checked against the model, or against the `training` rows.
 
         If all ranks have the same rows, which are then `shared`, each checks a part of the inputs.
+        Only data that `trains` the model may show that its classes are other numbers than 0, 1, ...
         """
         assert self.loss is not None
         schema = self.schema if training is None else training.schema
@@ -118,12 +121,11 @@ class Reader:
                 "give a target for each"
             )
         shape, mask = (len(y), *structure.output_shape), self._mask(x, structure)
-        y = y if mask is None else _without_padding(y, mask)
         if schema["y"].flat is None:
-            classes = schema["y"].classes or labels.find_classes(
-                self.loss, y, shape, lambda value: ranks.gather("labels", value)
-            )
+            classes = schema["y"].classes or self._find_classes(y, shape, mask, ranks, trains)
             schema = {**schema, "y": Field(y_columns, classes, (*y.shape, 1) == shape)}
+        if mask is not None and y.shape[: mask.ndim] == mask.shape:
+            y = _without_padding(self.loss, y, shape, mask, schema["y"].classes)
         if x_columns and schema["x"].columns is None:
             schema = {**schema, "x": replace(schema["x"], columns=x_columns)}
         fields = {"x": x, "y": self._targets(y, shape, schema["y"].classes, y_columns)}
@@ -131,6 +133,27 @@ class Reader:
             leading = fields["y"].shape[: max(len(shape) - 1, 1)]
             fields["weights"] = self.weights(data.weights, leading)
         return Examples(fields, structure, schema, mask)
+
+    def _find_classes(
+        self, y: np.ndarray, shape: Shape, mask: np.ndarray | None, ranks: Ranks, trains: bool
+    ) -> labels.Classes | None:
+        loss, gather = self.loss, functools.partial(ranks.gather, "labels")
+        assert loss is not None
+        real = y
+        if mask is not None and y.shape[: mask.ndim] == mask.shape and mask.any():
+            real = _without_padding(loss, y, shape, mask, None)
+        if not (trains or labels.is_text(real)):
+            return None
+        classes = labels.find_classes(loss, real, shape, gather)
+        if (
+            classes is not None
+            and len(classes) < (loss.class_count(shape) or 0)
+            and mask is not None
+        ):
+            return labels.find_classes(
+                loss, y, shape, gather
+            )  # padding may have a class of its own
+        return classes
 
     def _on_host(self, name: str, values: Any) -> np.ndarray:
         if type(values) is np.ndarray:
@@ -212,10 +235,16 @@ def _columns(name: str, table: Any, expected: Columns | None) -> Columns | None:
     return columns
 
 
-def _without_padding(y: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """`y` with a real step's target at each padded step, where it may hold anything."""
-    if y.shape[: mask.ndim] != mask.shape or mask.all():
+def _without_padding(
+    loss: Loss, y: np.ndarray, shape: Shape, mask: np.ndarray, classes: labels.Classes | None
+) -> np.ndarray:
+    """`y` with a valid target at each padded step, where it may hold anything."""
+    if mask.all():
         return y
+    if not mask.any():
+        if labels.has_distributions(loss, y, shape):
+            return np.full(y.shape, 1 / shape[-1])
+        return np.full(y.shape, classes[0] if classes else 0)
     y = y.copy()
-    y[~mask] = y[np.unravel_index(mask.argmax(), mask.shape)]
+    y[~mask] = y[np.unravel_index(mask.argmax(), mask.shape)]  # the first real step's
     return y

@@ -1,7 +1,8 @@
 """How much each item counts in the loss: sample weights, class weights and padding."""
 
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,6 +50,35 @@ def weight_totals(loss: Loss, examples: Examples, rows: Rows = slice(None)) -> n
         items_each = int(np.prod(y.shape[factor.ndim :]))
         totals.append(factor.sum(dtype=np.float64) * items_each)
     return np.array(totals)
+
+
+class WeightSummary(NamedTuple):
+    """Of the real items of some batches. The defaults stand for none."""
+
+    total: float = 0.0
+    items: float = 0.0
+    least: float = math.inf
+    """The smallest weight above 0."""
+    most: float = 0.0
+
+    @classmethod
+    def of(cls, loss: Loss, examples: Examples, rows: Rows = slice(None)) -> "WeightSummary":
+        total, items = weight_totals(loss, examples, rows).tolist()
+        weights = examples.fields["weights"][rows] if "weights" in examples.fields else np.ones(1)
+        least = weights.min(initial=math.inf, where=weights > 0)
+        return cls(total, items, float(least), float(weights.max()))
+
+    def merged(self, other: "WeightSummary") -> "WeightSummary":
+        total, items = self.total + other.total, self.items + other.items
+        return WeightSummary(total, items, min(self.least, other.least), max(self.most, other.most))
+
+    def could_include(self, other: "WeightSummary") -> bool:
+        """Whether the other's weights are of the same size as these."""
+        return other.most <= 2 * self.most and other.least >= self.least / 2 and self.total > 0
+
+    @property
+    def mean(self) -> float:
+        return self.total / max(self.items, 1)
 
 
 def row_classes(loss: Loss, examples: Examples) -> np.ndarray | None:

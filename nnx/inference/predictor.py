@@ -21,12 +21,8 @@ Choose = Callable[[Shape, Callable[[RowFunction], Array]], Array]
 """Calls its second argument with the function for rows of that shape."""
 
 
-class Predictor:
-    """A frozen copy of a model, for calls in a tight loop. Made by `model.predictor()`.
-
-    Many threads may call it at once, and it can be pickled. It does not search its input for NaN
-    or infinity, which pass through as they do in NumPy.
-    """
+class NetworkPredictor:
+    """Calls a network that nothing else changes."""
 
     def __init__(self, network: Network, schema: Schema) -> None:
         self._network, self._reader = network, Reader(network, None, schema)
@@ -80,8 +76,11 @@ class Predictor:
         out[...] = y if type(y) is np.ndarray else self._network.backend.to_numpy(y)
         return out
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._network, self._reader.schema)
+    def __getstate__(self) -> tuple[Network, Schema]:
+        return self._network, self._reader.schema
+
+    def __setstate__(self, state: tuple[Network, Schema]) -> None:
+        NetworkPredictor.__init__(self, *state)
 
 
 def _one_row(

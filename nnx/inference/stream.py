@@ -89,12 +89,8 @@ class Sequences:
         self.steps += steps
 
 
-class Stream:
-    """Each call takes the next steps (rows, time, ...) of the same sequences. See `Model.stream`.
-
-    The stream holds the recurrent states, keys and values, and positions; the model holds only
-    weights. So a model can serve many streams, and calling it directly disturbs none of them.
-    """
+class NetworkStream:
+    """Checks the pieces of some sequences, and feeds them to a network or to `train`."""
 
     def __init__(
         self,

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnx.arrays import DTYPES
+from nnx.errors import InputError
 from nnx.signals import in_signal_handler
 
 Scores = dict[str, float]
@@ -74,6 +76,10 @@ class CallbackState(NamedTuple):
         """With read-only arrays, which snapshots and copies of the model can then share."""
         values = dict(values)
         for name, value in values.items():
+            if isinstance(value, np.ndarray) and value.dtype.name not in DTYPES:
+                raise InputError(
+                    f"store_state: {name!r} is an array of {value.dtype}; store text as a tuple"
+                )
             if isinstance(value, np.ndarray) and value.flags.writeable:
                 values[name] = value.copy()
                 values[name].flags.writeable = False
@@ -93,3 +99,5 @@ class Progress(NamedTuple):
     """The exact value of the variable `loop/lr`."""
     report: Report | None = None
     callbacks: Mapping[str, CallbackState] = MappingProxyType({})
+    weights: tuple[float, ...] = ()
+    """A summary of the sample weights in the latest pass over an iterable of batches."""

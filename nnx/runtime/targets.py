@@ -7,7 +7,7 @@ from nnx.arrays import Array, Arrays, Namespace
 PATH = "targets"
 MEAN, SCALE = f"{PATH}.mean", f"{PATH}.scale"
 
-MOST_ROUNDING = 1e-4
+MOST_ROUNDING = 1e-3
 """The largest error, as a share of the targets' deviation, that rounding may add to an output."""
 
 
@@ -22,7 +22,7 @@ def identity(outputs: int, dtype: str) -> dict[str, np.ndarray]:
 
 
 def dtype_for(mean: np.ndarray, scale: np.ndarray, dtype: str, wide: str) -> str:
-    """The dtype of the scaling, and so of the outputs: the model's own, if that can hold them."""
+    """The dtype for values of this mean and deviation: the model's own, if that can hold them."""
     limits, mean, scale = np.finfo(dtype), np.abs(mean), np.abs(scale)
     precise = np.all(mean * limits.eps <= MOST_ROUNDING * scale)
     in_range = np.all((scale > limits.tiny / limits.eps) & (scale < limits.max * limits.eps))

@@ -1,7 +1,7 @@
 """Code that runs between epochs, and how it keeps its state with the model."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+import zlib
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -23,6 +23,11 @@ class Callback:
     """Callbacks run by stage: 0 may add scores, 1 watches them, and 2 saves the model."""
     state_outlasts_fit: ClassVar[bool] = True
     """If False, the state is dropped when a call of `fit` comes to its end."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.fit_stage == 1 and "on_epoch" in vars(cls) and "fit_stage" not in vars(cls):
+            cls.fit_stage = 0  # its own `on_epoch` may add scores
 
     def on_start(self, model: Model) -> None:
         """Before the first epoch of a call of `fit`."""
@@ -69,7 +74,11 @@ class _Function(Callback):
         self.on_epoch = self.function  # type: ignore[assignment, method-assign]
 
     def state_name(self) -> str:
-        return getattr(self.function, "__name__", type(self.function).__name__)
+        name = getattr(self.function, "__name__", type(self.function).__name__)
+        if name != "<lambda>":
+            return name
+        code = self.function.__code__
+        return f"lambda {zlib.crc32(code.co_code + repr(code.co_names).encode()):08x}"
 
 
 class FitContext(NamedTuple):
@@ -78,13 +87,20 @@ class FitContext(NamedTuple):
     callbacks: Mapping[str, Callback]
     checksums: tuple[int, int]
     """Of the rows behind the training scores, and of those behind the validation scores."""
+    contents: Callable[[bool], int]
+    """Identifies the validation rows, or else the training rows, whatever their order or dtype."""
     score_names: list[str] | None
     """None if they are known only after an epoch."""
 
 
 def context_of(model: Model) -> FitContext:
     """A callback may also be called from a loop of the user's own."""
-    return model.fitter.context or FitContext({}, (0, 0), None)
+    return model.fitter.context or FitContext({}, (0, 0), lambda _: 0, None)
+
+
+def has_seen_epoch(model: Model, state: Mapping[str, Any]) -> bool:
+    """Whether `fit` is showing a callback with this state its latest epoch a second time."""
+    return model.fitter.context is not None and state.get("epoch") == model.epoch
 
 
 def _name_in(model: Model, callback: Callback) -> str:
@@ -106,11 +122,13 @@ def as_callbacks(given: Any) -> list[Callback]:
     return [item if isinstance(item, Callback) else _Function(item) for item in items]
 
 
-def named(callbacks: list[Callback]) -> dict[str, Callback]:
-    """The callbacks in the order in which they run, each under a name of its own."""
-    by_name, uses = {}, Counter[str]()
+def named(callbacks: list[Callback], taken: Collection[str]) -> dict[str, Callback]:
+    """The callbacks in the order in which they run, each under a name that is not `taken`."""
+    by_name: dict[str, Callback] = {}
     for callback in sorted(callbacks, key=lambda x: (x.fit_stage, x.sort_key())):
-        name = callback.state_name()
-        uses[name] += 1
-        by_name[name if uses[name] == 1 else f"{name} {uses[name]}"] = callback
+        name, number = callback.state_name(), 1
+        while name in by_name or name in taken:
+            number += 1
+            name = f"{callback.state_name()} {number}"
+        by_name[name] = callback
     return by_name

@@ -24,8 +24,8 @@ class Fitter:
         self._learner, self._variables = learner, learner.variables
         self.history = History()
         self._contexts: dict[int, FitContext] = {}
-        self._blow_up: tuple[tuple[int, ...], Recovery] | None = None
-        """The source and the recovery of a call that ended with a suspect loss."""
+        self._recovery = Recovery(learner)
+        """A blow-up may last for several calls, and only the first has the weights from before."""
 
     @property
     def context(self) -> FitContext | None:
@@ -41,13 +41,18 @@ class Fitter:
         progress: bool | None,
     ) -> History:
         """Train for `epochs`. `model` is only for the callbacks."""
-        by_name, variables = named(callbacks), self._variables
-        trainer = Trainer(self._learner, data.source, self._inherited_recovery(data))
+        variables = self._variables
+        trainer = Trainer(self._learner, data.source, self._recovery)
         earlier, outer, thread = self.history, self.context, threading.get_ident()
         history = self.history = History(variables.progress.epoch + 1)
         try:
-            score_names = self._score_names(data, callbacks)
-            self._contexts[thread] = FitContext(by_name, data.checksums, score_names)
+            with variables.training_lock:
+                self._recovery.resume()
+                by_name, scores = (
+                    named(callbacks, self._names()),
+                    self._score_names(data, callbacks),
+                )
+                self._contexts[thread] = FitContext(by_name, data.checksums, data.contents, scores)
             for callback in by_name.values():
                 callback.on_start(model)
             if outer or not self._finish_last_epoch(model, by_name, data, earlier):
@@ -64,11 +69,11 @@ class Fitter:
             self._contexts.pop(thread, None)
             if outer:  # a callback called `fit`, and the run that it is part of goes on
                 self._contexts[thread], self.history = outer, earlier
-            self._leave_recovery(trainer)
+            with variables.training_lock:
+                self._recovery.release()
         if self._learner.ranks.size > 1 and epochs:
             self._learner.prepare(data.source.structure)  # for callbacks that ran on rank 0 alone
-        if not outer:
-            self._end_run()
+        self._end_run()
         return history
 
     def _run_epochs(
@@ -82,6 +87,7 @@ class Fitter:
         progress: bool | None,
     ) -> None:
         variables, ranks = self._variables, self._learner.ranks
+        is_watched = ranks.any("callbacks", bool(callbacks)) or data.validate is not None
         total = None if data.source.steps is None else data.source.steps * epochs
         with _progress_bar(progress if ranks.rank == 0 else False, total) as bar:
             tick = None if bar is None else bar.update
@@ -89,7 +95,7 @@ class Fitter:
                 with variables.training_lock:
                     scores = trainer.train(None, tick)
                     # Otherwise the next loss will show any weight that is not finite.
-                    if callbacks or data.validate is not None or number == epochs:
+                    if is_watched or number == epochs:
                         trainer.recovery.check()
                     if data.validate is not None:
                         scores |= {f"val_{name}": x for name, x in data.validate().items()}
@@ -130,9 +136,13 @@ class Fitter:
 
     def _end_run(self) -> None:
         """The next call is a new run, with nothing to finish."""
-        states = self._variables.progress.callbacks
-        kept = {name: state for name, state in states.items() if state.outlasts_fit}
+        states, in_use = self._variables.progress.callbacks, self._names()
+        kept = {name: x for name, x in states.items() if x.outlasts_fit or name in in_use}
         self._variables.update(report=None, callbacks=kept)
+
+    def _names(self) -> set[str]:
+        """Of the callbacks in other calls of `fit`: on other threads, or around this one."""
+        return {name for context in list(self._contexts.values()) for name in context.callbacks}
 
     def _score_names(self, data: FitData, callbacks: list[Callback]) -> list[str] | None:
         """None if a callback of the user's may add to them."""
@@ -143,18 +153,6 @@ class Fitter:
         if data.validate is not None:
             names += ["val_loss", *(f"val_{metric.name}" for metric in recipe.test_metrics)]
         return names
-
-    def _inherited_recovery(self, data: FitData) -> Recovery | None:
-        """A blow-up may last for several calls, and only the first has the weights from before."""
-        if self._blow_up is None:
-            return None
-        identity, recovery = self._blow_up
-        return recovery if identity == data.source.identity and recovery.is_current() else None
-
-    def _leave_recovery(self, trainer: Trainer) -> None:
-        recovery = trainer.recovery
-        recovery.end_log()
-        self._blow_up = (trainer.source.identity, recovery) if recovery.suspect else None
 
 
 def _show(model: Model, report: Report, callbacks: dict[str, Callback]) -> bool:

@@ -199,7 +199,9 @@ class Learner:
             name: self.ranks.broadcast(network.backend.to_numpy(x)) for name, x in arrays.items()
         }
         mine = variables.progress
-        shared = {name: getattr(mine, name) for name in ("epoch", "source", "exhausted", "lr")}
+        shared = {
+            name: getattr(mine, name) for name in ("epoch", "source", "exhausted", "lr", "weights")
+        }
         variables.update(Groups.from_flat(values), **self.ranks.gather("progress", shared)[0])
 
     def run(self, run: Run, inputs: Collection[Array], repeat: int = 1) -> tuple[Array, ...]:

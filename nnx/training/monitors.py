@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from nnx.errors import InputError
 from nnx.runtime.progress import Scores
-from nnx.training.callbacks import Callback, Model, context_of
+from nnx.training.callbacks import Callback, Model, context_of, has_seen_epoch
 from nnx.validate import check_count, check_flag, check_number
 
 MODES = {"loss": "min", "mae": "min", "rmse": "min", "accuracy": "max", "r2": "max"}
@@ -53,10 +53,12 @@ class Monitor(NamedTuple):
 
     def resume(self, callback: Callback, model: Model) -> dict[str, Any]:
         """The callback's state, unless it is of other rows, whose scores do not compare."""
-        training, validation = context_of(model).checksums
-        rows = validation if self.score.startswith("val_") else training
-        state = callback.load_state(model)
-        return state | {"rows": rows} if state.get("rows", rows) == rows else {"rows": rows}
+        context, of_validation = context_of(model), self.score.startswith("val_")
+        rows, state = context.contents(of_validation), callback.load_state(model)
+        checksum = context.checksums[1 if of_validation else 0]  # all that format 1 recorded
+        if state.get("rows", rows) != rows or state.pop("checksum", checksum) != checksum:
+            return {"rows": rows}
+        return state | {"rows": rows}
 
     def tally(self, state: dict[str, Any], scores: Scores, margin: float) -> dict[str, Any]:
         """The entries `to_beat` and `waited` of `state`, after one more epoch."""
@@ -105,7 +107,7 @@ class EarlyStopping(Callback):
     def on_epoch(self, model: Model, scores: Scores) -> bool:
         monitor = self._monitor
         state = monitor.resume(self, model)
-        if state.get("epoch") != model.epoch:
+        if not has_seen_epoch(model, state):
             # Only gains above `min_delta` put off the stop, but any gain makes the best weights.
             if monitor.beats(scores, state.get("best")):
                 weights = model.get_weights() if self.restore else {}
@@ -162,7 +164,7 @@ class ReduceOnPlateau(Callback):
 
     def on_epoch(self, model: Model, scores: Scores) -> None:
         state = self._monitor.resume(self, model)
-        if state.get("epoch") != model.epoch:
+        if not has_seen_epoch(model, state):
             state |= self._monitor.tally(state, scores, self.min_delta)
             state |= {"epoch": model.epoch, "lr_to_lower": None}
             if state["waited"] >= self.patience:

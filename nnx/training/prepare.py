@@ -10,11 +10,11 @@ import numpy as np
 
 from nnx.data.batches import all_rows
 from nnx.data.feed import Feed
-from nnx.data.identity import fingerprint, is_sharded
+from nnx.data.identity import content_hash, fingerprint, is_sharded
 from nnx.data.reader import Data, Examples, Reader
 from nnx.data.splits import split
 from nnx.data.values import LARGEST
-from nnx.data.weights import row_classes, weight_totals, with_class_weights
+from nnx.data.weights import WeightSummary, row_classes, weight_totals, with_class_weights
 from nnx.errors import InputError
 from nnx.runtime import targets
 from nnx.runtime.progress import Scores
@@ -60,6 +60,8 @@ class FitData(NamedTuple):
     validate: Callable[[], Scores] | None
     checksums: tuple[int, int]
     """Of the rows behind the training scores, and of those behind the validation scores."""
+    contents: Callable[[bool], int]
+    """Identifies the validation rows, or else the training rows, whatever their order or dtype."""
 
 
 class _Rows(NamedTuple):
@@ -110,10 +112,12 @@ def from_arrays(
     examples = with_class_weights(loss, examples, options.class_weight, ranks, rows)
     if divisors is not None:
         examples = examples.with_fields(divisors=reader.weights(divisors, (examples.rows,)))
-    elif "weights" in examples.fields:
-        _check_largest(learner, examples.fields["weights"][rows])
-        totals = ranks.total("weights", weight_totals(loss, examples, rows))
-        examples = _with_mean_weight(examples, totals)
+    elif ranks.any("weights", "weights" in examples.fields):
+        summary = ranks.reduce(
+            "weights", WeightSummary.merged, WeightSummary.of(loss, examples, rows)
+        )
+        _check_largest(summary.most, network.dtype)
+        examples = _with_mean_weight(examples, summary.mean)
     _check_validation(learner, held_out)
     _check_trainable(learner, examples)
 
@@ -124,7 +128,8 @@ def from_arrays(
     batch_size = options.batch_size or BATCH_SIZE
     source = RowSource(learner, examples, rows, batch_size, options.shuffle, sharded, checksum)
     validate = _validator(learner, held_out, source.feed if options.validation_split else None)
-    return FitData(source, validate, (checksum, (held_out or training).checksum))
+    contents = _contents(learner, training._replace(examples=examples), held_out)
+    return FitData(source, validate, (checksum, (held_out or training).checksum), contents)
 
 
 def _from_batches(
@@ -152,44 +157,62 @@ def _from_batches(
             yield with_class_weights(loss, examples, options.class_weight, ranks)
 
     items = start()
-    first = next(read(items), None)
+    begun = read(items)
+    first = next(begun, None)
     if first is None:
         raise no_batches(learner.variables.progress.epoch)
     held_out = _read_validation(learner, reader, validation, first)
     _check_validation(learner, held_out)
     _check_trainable(learner, first)
-    weighted = "weights" in first.fields
-    # A further pass over an iterator that cannot start again would use it up.
-    restarts = (weighted or network.unmeasured(first.structure)) and start() is not items
-    if not restarts:
+    unmeasured = network.unmeasured(first.structure)
+    if unmeasured and start() is items:  # measuring would use up the only pass
         check_measured(network, first)
 
     reader.accept(first)
-    if restarts and network.unmeasured(first.structure):
+    first_epoch: Iterator[Examples] | None = itertools.chain([first], begun)
+    if unmeasured:
         measure(network, loss, lambda: read(start()), ranks)
-    totals: np.ndarray | None = None
-    if weighted and restarts:
-        mine = sum((weight_totals(loss, batch) for batch in read(start())), np.zeros(2))
-        totals = ranks.total("weights", mine)
-    first_epoch: Iterator[Examples] | None = itertools.chain([first], read(items))
+        first_epoch = None  # a new pass may have spoiled the one that was begun
+    # Only a list can be read once more at no cost and with no side effect.
+    is_list = not ranks.any("lists", not isinstance(given, list | tuple))
+    if is_list and ranks.any("weights", "weights" in first.fields):
+        summaries = (WeightSummary.of(loss, batch) for batch in read(start()))
+        mine = functools.reduce(WeightSummary.merged, summaries)
+        learner.variables.update(weights=tuple(ranks.reduce("weights", WeightSummary.merged, mine)))
 
     def batches() -> Iterator[Examples]:
         nonlocal first_epoch
         epoch, first_epoch = first_epoch or read(start()), None
-        so_far = np.zeros(2)
-        for batch in epoch:
-            if totals is not None:
-                batch = _with_mean_weight(batch, totals)
-            elif "weights" in batch.fields:
-                so_far += ranks.total("weights", weight_totals(loss, batch))
-                batch = _with_mean_weight(batch, so_far)
-            yield batch
+        return _with_mean_weights(learner, epoch)
 
     checksum = held_out.checksum if held_out else 0
     of_first = fingerprint(network.backend, Data(first.fields["x"], first.fields["y"]))
     checksums = ranks.gather("checksums", of_first)[0], checksum
     source = BatchSource(learner, batches, first.structure, checksums)
-    return FitData(source, _validator(learner, held_out, None), (0, checksum))
+    return FitData(
+        source,
+        _validator(learner, held_out, None),
+        (0, checksum),
+        _contents(learner, None, held_out),
+    )
+
+
+def _with_mean_weights(learner: Learner, batches: Iterator[Examples]) -> Iterator[Examples]:
+    """An epoch's batches, to be divided by the mean weight of the epoch before.
+
+    If there was none, or its weights were of another size, the mean so far must do.
+    """
+    ranks, variables = learner.ranks, learner.variables
+    before, so_far = WeightSummary(*variables.progress.weights), WeightSummary()
+    for batch in batches:
+        if so_far.items or ranks.any("weights", "weights" in batch.fields):
+            mine = WeightSummary.of(learner.recipe.loss, batch)
+            so_far = so_far.merged(ranks.reduce("weights", WeightSummary.merged, mine))
+            batch = _with_mean_weight(
+                batch, before.mean if before.could_include(so_far) else so_far.mean
+            )
+        yield batch
+    variables.update(weights=tuple(so_far) if so_far.items else ())
 
 
 def for_one_step(learner: Learner, reader: Reader, data: Data) -> Examples:
@@ -278,24 +301,32 @@ def _check_validation(learner: Learner, held_out: _Rows | None) -> None:
         )
 
 
-def _check_largest(learner: Learner, weights: np.ndarray) -> None:
+def _check_largest(largest: float, dtype: str) -> None:
     """Sums of weights must neither overflow nor round to zero, which would stop all learning."""
-    largest = learner.ranks.reduce("the largest weight", max, float(weights.max()))
-    dtype = learner.network.dtype
     if not largest:
         raise InputError(f"sample_weight: every training row has weight 0 in {dtype}; raise some")
     if not LARGEST[dtype] ** -0.5 < largest < LARGEST[dtype] ** 0.5:
         raise InputError(f"sample_weight: the largest is {largest:.2g}; divide them all by that")
 
 
-def _with_mean_weight(examples: Examples, totals: np.ndarray) -> Examples:
+def _with_mean_weight(examples: Examples, mean: float) -> Examples:
     """Have each batch divided by the mean weight of all items.
 
     Its own weight would undo the weights: a rare, heavy row would fill only its own batch.
     """
-    mean = totals[0] / max(totals[1], 1)
     dtype = examples.structure.forward.dtype
     return examples.with_fields(divisors=np.full(examples.rows, mean, dtype))
+
+
+def _contents(
+    learner: Learner, training: _Rows | None, held_out: _Rows | None
+) -> Callable[[bool], int]:
+    @functools.cache
+    def contents(of_validation: bool) -> int:
+        part = held_out if of_validation and held_out else training
+        return content_hash(learner.network.backend, part.examples.fields, part.rows) if part else 0
+
+    return contents
 
 
 def _my_rows(learner: Learner, part: _Rows) -> np.ndarray:

@@ -39,19 +39,19 @@ Chunk = tuple[Progress, Span, int, int]
 """Steps that were taken in one call: the progress before them, their span, first step and count."""
 
 
-def update_baseline(baseline: float | None, loss: float) -> float:
-    """The baseline of the loss: a moving average that is slow to rise."""
+def update_baseline(baseline: float | None, loss: float, steps: int = 1) -> float:
+    """The usual loss, after `steps` steps with this mean: a moving average that is slow to rise."""
     if not baseline:
         return loss
-    return min(0.9 * baseline + 0.1 * loss, baseline + 0.01 * abs(baseline))
+    kept = 0.9**steps
+    return min(kept * baseline + (1 - kept) * loss, baseline + 0.01 * abs(baseline))
 
 
 class Recovery:
-    """Watches the steps of one source of batches."""
+    """Watches the loss of a series of steps."""
 
-    def __init__(self, learner: Learner, repeatable: bool) -> None:
+    def __init__(self, learner: Learner) -> None:
         self._learner, self._variables = learner, learner.variables
-        self._repeatable = repeatable
         self.baseline: float | None = None
         self.suspect = False
         """Whether the latest loss was far above its baseline."""
@@ -74,6 +74,17 @@ class Recovery:
     def is_due(self) -> bool:
         return self._seen != self._now() or (self._seconds_left <= 0 and not self.suspect)
 
+    def resume(self) -> None:
+        """Begin a call of `fit`. The baseline holds only if nothing else has changed the model."""
+        if not self.is_current():
+            self.baseline, self.suspect = None, False
+
+    def release(self) -> None:
+        """End a call of `fit`. The snapshot is kept only if a blow-up may be under way."""
+        self.end_log()
+        if not self.suspect:
+            self._snapshot, self._layout = {}, -1
+
     def renew(self) -> None:
         """Take a snapshot, unless the old one may be the last from before a blow-up."""
         variables, backend = self._variables, self._variables.backend
@@ -93,7 +104,7 @@ class Recovery:
             self._snapshot = {}  # frees the old one first
             self._snapshot = {name: backend.copy(array) for name, array in arrays.items()}
         self._start = variables.progress, self.baseline
-        self._log = [] if self._repeatable else None
+        self._log = []
         self._seen, self._layout = self._now(), variables.layout
         # The check that goes before a snapshot costs about as much again.
         self._seconds_left = 2 * (time.perf_counter() - start) / SNAPSHOT_SHARE
@@ -102,11 +113,16 @@ class Recovery:
         """Give up the replay, and with it the data, until the next snapshot."""
         self._log, self._seconds_left = None, 0.0
 
-    def record(self, chunk: Chunk, loss: float | None, seconds: float) -> None:
-        """Note a chunk that was taken, and its mean loss, which is None if it had no items."""
+    def record(self, chunk: Chunk | None, loss: float | None, seconds: float) -> None:
+        """Note steps that were taken, as a `chunk` if they can be repeated, and their mean loss.
+
+        That is None if they had no items.
+        """
         self._seen = self._now()
         self._seconds_left -= seconds
-        if self._log is not None:
+        if chunk is None:
+            self._log = None
+        elif self._log is not None:
             self._log.append(chunk)
         if loss is None:
             return
@@ -114,7 +130,8 @@ class Recovery:
             self._roll_back()
         baseline = self.baseline
         self.suspect = bool(baseline and loss > baseline + MOST_RISE * abs(baseline))
-        self.baseline = update_baseline(baseline, loss)
+        steps = 1 if chunk is None else chunk[-1]
+        self.baseline = update_baseline(baseline, loss, steps)
         if self.suspect and self._log and len(self._log) > MOST_LOGGED:
             self.end_log()
 

@@ -86,7 +86,8 @@ def _moments(network: Network, loss: Loss | None, path: str, batch: Examples) ->
         weights = leading_product(row_weights(loss, batch) if loss else None, mask)
     weights = np.broadcast_to(1.0 if weights is None else spread(weights, values), values.shape)
     columns = values.shape[-1] if values.ndim > 1 else 1
-    return moments(np, *(x.reshape(-1, columns).astype(np.float64) for x in (values, weights)))
+    values, weights = (x.reshape(-1, columns).astype(np.float64) for x in (values, weights))
+    return moments(np, np.where(weights > 0, values, 0.0), weights)
 
 
 def _input_of(network: Network, batch: Examples, path: str) -> tuple[np.ndarray, np.ndarray | None]:

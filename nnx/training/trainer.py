@@ -26,9 +26,10 @@ class Trainer:
 
     def __init__(self, learner: Learner, source: Source, recovery: Recovery | None = None) -> None:
         self._learner, self._variables, self.source = learner, learner.variables, source
-        self.recovery = recovery or Recovery(learner, repeatable=source.steps is not None)
+        self.recovery = recovery or Recovery(learner)
         self._totals: np.ndarray | None = None
         """Of the steps taken so far in this epoch."""
+        self._has_run = False
         self._counted: tuple[Progress | None, int] = None, 0
         """The progress and the learner's `runs` when this trainer last ended an epoch."""
 
@@ -66,8 +67,8 @@ class Trainer:
     def count_epoch(self, report: Report | None) -> None:
         """Move on to the next epoch, once this one has been trained and scored."""
         with self._variables.lock:
-            epoch, source, _, lr, _, callbacks = self._variables.progress
-            progress = Progress(epoch + 1, source, False, lr, report, callbacks)
+            epoch, source, _, lr, _, callbacks, weights = self._variables.progress
+            progress = Progress(epoch + 1, source, False, lr, report, callbacks, weights)
             self._variables.write(FIRST_BATCH, progress)
         self._counted = progress, self._learner.runs
 
@@ -103,11 +104,12 @@ class Trainer:
         span.take(first, steps)
         before, self._totals = self._totals, self._variables.loop("totals")
         seconds = time.perf_counter() - start
-        if recovery.baseline is None:
-            seconds = 0.0  # the first call mostly compiles, so its time is not counted
-        elif first + steps < span.stop or steps > 1:
+        if first + steps < span.stop or steps > 1:
             learner.steps.steps_per_call[key] = max(int(steps * CHUNK_SECONDS / seconds), 1)
-        recovery.record((progress, span, first, steps), _mean_loss(before, self._totals), seconds)
+        if not self._has_run:  # time spent compiling must not bring on a snapshot
+            self._has_run, seconds = True, 0.0
+        chunk = None if self.source.steps is None else (progress, span, first, steps)
+        recovery.record(chunk, _mean_loss(before, self._totals), seconds)
         return steps
 
 

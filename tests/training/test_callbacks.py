@@ -1,7 +1,10 @@
 """Early stopping, lowering the rate, and callbacks of the user's own."""
 
 import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import nnx
@@ -101,3 +104,82 @@ def test_only_true_stops_and_a_callback_may_use_and_change_the_model():
     plain.freeze(0)
     assert history["loss"][1:] == plain.fit(X, Y, epochs=2)["loss"]
     assert_same_weights(watched, plain)
+
+
+def test_callbacks_serve_a_loop_of_the_users_own(tmp_path):
+    model, stopper = classifier(compile=False), nnx.EarlyStopping(2)
+    plateau, best = nnx.ReduceOnPlateau(2), nnx.Checkpoint(tmp_path / "best", monitor="val_loss")
+    stops, weights = [], []
+    for loss in (1.0, 2.0, 3.0):
+        model.train_step(X, Y)
+        weights.append(model.get_weights())
+        stops.append(stopper.on_epoch(model, {"val_loss": loss}))
+        for callback in (plateau, best):
+            callback.on_epoch(model, {"val_loss": loss})
+    assert (stops, model.lr) == ([False, False, True], 0.005)
+    assert_same_weights(nnx.load(tmp_path / "best"), weights[0])
+
+
+def never_gaining():
+    return nnx.EarlyStopping(3, monitor="loss", min_delta=99)
+
+
+def test_a_fit_inside_a_callback_leaves_the_outer_run_as_it_was():
+    model = classifier(compile=False)
+    callbacks = [lambda model, scores: model.fit(X[:8], Y[:8]), never_gaining()]
+    history = model.fit(X, Y, epochs=20, callbacks=callbacks)
+    assert len(history["loss"]) == 4
+    assert model.history is history
+
+
+def test_fits_on_two_threads_keep_their_callbacks_apart():
+    model, barrier = classifier(compile=False), threading.Barrier(2, timeout=60)
+
+    def epochs(start):
+        callbacks = [lambda model, scores: barrier.wait(), never_gaining()]
+        return len(model.fit(X[start:], Y[start:], epochs=9, callbacks=callbacks)["loss"])
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(epochs, (0, 1))) == [4, 4]
+
+
+@pytest.mark.parametrize(
+    "form", [lambda x: x[::-1], lambda x: x.astype(float)], ids=["reordered", "float64"]
+)
+def test_the_same_rows_in_another_form_do_not_replace_the_best_file(form, tmp_path):
+    model, best = classifier(compile=False), nnx.Checkpoint(tmp_path / "best", monitor="val_loss")
+    model.fit(X, Y, epochs=20, validation_data=(X, Y), callbacks=[best])
+    saved = best.path.read_bytes()
+    model.fit(
+        X, 2 - Y, epochs=3, batch_size=1, validation_data=(form(X), form(Y)), callbacks=[best]
+    )
+    assert best.path.read_bytes() == saved
+
+
+def test_a_subclass_may_add_the_score_that_it_watches():
+    class Falling(nnx.EarlyStopping):
+        def on_epoch(self, model, scores):
+            scores["mine"] = -model.epoch
+            return super().on_epoch(model, scores)
+
+    callback = Falling(2, monitor="mine", mode="max")
+    assert classifier().fit(X, Y, epochs=9, callbacks=[callback])["mine"] == [-1, -2, -3]
+
+
+def test_a_stored_array_is_saved_and_shared_with_nothing(tmp_path):
+    model, callback, counts = classifier(compile=False), nnx.Callback(), np.arange(3)
+    callback.store_state(model, {"counts": counts, "name": "mine"})
+    counts += 1
+    model.save(tmp_path / "model")
+    state = callback.load_state(nnx.load(tmp_path / "model"))
+    assert (state["counts"].tolist(), state["name"]) == ([0, 1, 2], "mine")
+    with pytest.raises(nnx.InputError, match="store text as a tuple"):
+        callback.store_state(model, {"names": np.array(["a"])})
+
+
+def test_a_new_rate_after_an_early_stop_starts_a_new_run(tmp_path):
+    callbacks = [never_gaining(), nnx.Checkpoint(tmp_path / "latest")]
+    classifier(compile=False).fit(X, Y, epochs=9, callbacks=callbacks)
+    model = nnx.load(tmp_path / "latest")
+    model.lr = 1e-4
+    assert model.fit(X, Y, epochs=9, callbacks=callbacks)["loss"]

@@ -125,3 +125,15 @@ def test_threads_that_train_one_model_take_turns():
         list(pool.map(lambda _: shared.fit(x, y, epochs=10), range(2)))
     alone.fit(x, y, epochs=20)
     assert_same_weights(shared, alone)
+
+
+def test_a_blow_up_over_many_calls_on_other_rows_is_undone():
+    x, _ = blobs(6400)
+    y = x[:, 0] + 0.2 * np.random.default_rng(1).normal(size=len(x))
+    model = regressor(compile=False)
+    model.fit(x, y, epochs=2)
+    before, model.lr = model.evaluate(x, y)["loss"], 1.3
+    with pytest.raises(nnx.DivergenceError):
+        for start in range(0, len(x), 256):
+            model.fit(x[start : start + 256], y[start : start + 256])
+    assert model.evaluate(x, y)["loss"] < 5 * before

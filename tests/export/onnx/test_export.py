@@ -105,3 +105,13 @@ def test_a_refused_export_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="take 24 bytes"):
         nnx.export_onnx(nnx.Model([nnx.Dense(2)], input_shape=2), path)
     assert path.read_bytes() == b"old"
+
+
+def test_times_reach_their_scaling_as_doubles(tmp_path):
+    times = 1.7e9 + np.linspace(0, 60, 50)[:, None]
+    layers = [nnx.Standardize(), nnx.Dense(1)]
+    model = nnx.Model(layers, loss=nnx.MeanSquaredError(), optimizer=nnx.SGD(), compile=False)
+    model.fit(times, np.zeros(50), epochs=0)
+    nnx.export_onnx(model, tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    np.testing.assert_allclose(session.run(None, {"input": times})[0], model(times), atol=1e-5)
