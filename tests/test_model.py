@@ -254,3 +254,16 @@ def test_explain_shows_the_training_step_or_the_prediction():
     assert "optimizer/mean/0.weight" in training and "matmul" in training
     assert "optimizer" not in prediction and "float32[4, 3]" in prediction
     assert "eagerly" in classifier(compile=False).explain()
+
+
+def test_reading_a_model_changes_nothing_that_is_saved(tmp_path):
+    model = classifier(metrics=["accuracy"])
+    model.save(tmp_path / "before")
+    for training in (True, False):
+        model.explain(training=training)
+    for call in (model, model.predict, model.predictor(), model.jacobian):
+        call(X)
+    model.evaluate(X, Y)
+    model.gradients(X, Y)
+    model.save(tmp_path / "after")
+    assert (tmp_path / "after").read_bytes() == (tmp_path / "before").read_bytes()

@@ -8,6 +8,7 @@ from nnx.arrays import Array
 from nnx.backend import Backend
 from nnx.data.frames import Columns, frame_values, in_column
 from nnx.errors import InputError
+from nnx.kernels.primitives import take_in_range
 
 
 def is_sparse(x: Any) -> bool:
@@ -94,7 +95,7 @@ def take_rows(backend: Backend, x: Array, rows: np.ndarray | slice) -> Array:
     if isinstance(rows, slice):
         return x[rows, ...]
     with backend.active():
-        return backend.xp.take(x, backend.asarray(rows), axis=0)
+        return take_in_range(backend.xp, x, backend.asarray(rows), 0)
 
 
 def to_host(backend: Backend, x: Any) -> Any:

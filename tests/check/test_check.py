@@ -281,3 +281,32 @@ def test_units_remarks_on_raw_inputs():
 
 def test_a_check_says_what_the_model_lacks():
     assert_fails(check.update(nnx.Model([nnx.Dense(3)]), X, LABELS), "needs the model's loss")
+
+
+@dataclass(frozen=True)
+class IdAndAmounts(nnx.Layer):
+    """Looks up the first column, and doubles the others. Its gradient has `factor` for 2."""
+
+    factor: float = 2.0
+
+    def forward(self, scope, x):
+        xp = scope.xp
+        vectors, look_back = scope.run("ids", nnx.Embedding(4, 3), x[:, 0])
+
+        def backward(dy):
+            look_back(dy[:, :3])
+            return xp.concat([xp.zeros_like(x[:, :1]), self.factor * dy[:, 3:]], axis=1)
+
+        return xp.concat([vectors, 2 * x[:, 1:]], axis=1), backward
+
+
+@pytest.mark.parametrize("wrap", [lambda layer: layer, lambda layer: [layer, nnx.Tanh()]])
+def test_gradients_moves_amounts_but_not_the_ids_beside_them(wrap):
+    x = np.column_stack([np.arange(len(X)) % 4, X])
+
+    def finding(factor):
+        layers = [wrap(IdAndAmounts(factor)), nnx.Dense(3)]
+        return check.gradients(nnx.Model(layers, loss=nnx.CrossEntropy()), x, LABELS)
+
+    assert finding(2.0).passed
+    assert "the input is off by" in str(finding(1.0))

@@ -62,3 +62,18 @@ def test_measuring_a_standardize_layer_after_attention_goes_in_chunks():
     layers = [nnx.MultiHeadAttention(HEADS), nnx.GlobalAveragePool(), nnx.Standardize()]
     model = nnx.Model([*layers, nnx.Dense(1)], loss=nnx.MeanSquaredError(), optimizer=nnx.SGD())
     assert peak_bytes(lambda: model.fit(X, Y, epochs=0, batch_size=1)) < 200 * MB
+
+
+def test_batches_of_many_lengths_take_the_memory_of_the_longest():
+    layers = [nnx.MultiHeadAttention(2), nnx.GlobalAveragePool(), nnx.Dense(1)]
+    model = nnx.Model(layers, loss=nnx.MeanSquaredError(), optimizer=nnx.SGD())
+    held = []
+    tracemalloc.start()
+    try:
+        for length in (256, 255, 254):
+            model.train_step(np.ones((16, length, 4), "float32"), np.ones(16))
+            held.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    attention_bytes = 16 * 2 * 256 * 256 * 4
+    assert held[-1] - held[0] < attention_bytes

@@ -92,6 +92,12 @@ def decisions():
     assert_agree(shared, alone, [history, alone.fit(x, y, callbacks=stoppers, **options)])
     assert shared.epoch == alone.epoch < 50
 
+    # What only some ranks have must not put them at different points.
+    shared.fit(x, y, epochs=2, callbacks=[lambda model, scores: None] if LAST else [])
+    shared.fit([(x, y, np.ones(len(y)))] if LAST else iter([(x, y)]))
+    with pytest.raises(nnx.NnxError, match="different arguments: batch_size"):
+        shared.trainer(x, y, batch_size=4 + LAST)
+
     models = [regressor(optimizer=nnx.SGD(1e6), comm=comm, compile=False) for comm in (COMM, None)]
     messages = set()
     for model in models:

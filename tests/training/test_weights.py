@@ -85,13 +85,21 @@ def test_weighting_a_rare_class_finds_as_much_of_it_as_repeating_its_rows():
 
 
 @eager_and_compiled
-@pytest.mark.parametrize("source", ["arrays", "list", "function"])
+@pytest.mark.parametrize("source", ["arrays", "list"])
 def test_fit_divides_a_batch_by_its_rows_times_the_mean_weight(source, compile):
     model, batches = linear(compile=compile), in_batches(X, Y, COUNTS)
     if source == "arrays":
         model.fit(X, Y, epochs=2, batch_size=5, shuffle=False, sample_weight=COUNTS)
     else:
-        model.fit(batches if source == "list" else lambda: iter(batches), epochs=2)
+        model.fit(batches, epochs=2)
+    assert_weight(model, descend(batches, epochs=2))
+
+
+def test_batches_from_a_function_go_by_the_mean_weight_of_the_epoch_before():
+    model, batches = linear(), in_batches(X, Y, COUNTS)
+    model.fit(lambda: iter(batches))
+    model.set_weights({"0.weight": np.zeros((2, 1))})
+    model.fit(lambda: iter(batches), epochs=2)
     assert_weight(model, descend(batches, epochs=2))
 
 

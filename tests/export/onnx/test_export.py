@@ -113,5 +113,5 @@ def test_times_reach_their_scaling_as_doubles(tmp_path):
     model = nnx.Model(layers, loss=nnx.MeanSquaredError(), optimizer=nnx.SGD(), compile=False)
     model.fit(times, np.zeros(50), epochs=0)
     nnx.export_onnx(model, tmp_path / "model.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    np.testing.assert_allclose(session.run(None, {"input": times})[0], model(times), atol=1e-5)
+    run = checked_runner((tmp_path / "model.onnx").read_bytes())
+    np.testing.assert_allclose(run(times), model(times), atol=1e-5)

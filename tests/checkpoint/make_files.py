@@ -1,15 +1,20 @@
 """Writes the files that every later release must open. Files that exist are never written again.
 
-To cover a new layer, loss or optimizer, add a model under a new name and run this script.
+To cover a new layer, loss or optimizer, add a model under a new name and run this script. It
+writes to the folder of the current format.
 """
 
+import contextlib
+import itertools
+import tempfile
 from pathlib import Path
 
 import numpy as np
 
 import nnx
+from nnx.checkpoint.file import FORMAT
 
-FOLDER = Path(__file__).parent
+FOLDER = Path(__file__).parent / f"format_{FORMAT}"
 rng = np.random.default_rng(0)
 TABLE, IMAGES = rng.normal(size=(6, 3)), rng.normal(size=(6, 6, 6, 1))
 IDS = rng.integers(1, 5, (6, 4)) * (np.arange(4) < rng.integers(2, 5, (6, 1)))
@@ -20,8 +25,8 @@ ACTIVATIONS = [nnx.GELU(), nnx.LeakyReLU(), nnx.Sigmoid(), nnx.SiLU(), nnx.Softm
 # fmt: off
 MODELS = {
     "classifier": (
-        [nnx.Standardize(), nnx.Dense(4), nnx.BatchNorm(), nnx.ReLU(), nnx.Dropout(0.2),
-         nnx.Dense(3)],
+        [nnx.Standardize(), nnx.Dense(4, bias=False), nnx.BatchNorm(), nnx.ReLU(),
+         nnx.Dropout(0.2), nnx.Dense(3)],
         nnx.CrossEntropy(label_smoothing=0.1),
         nnx.AdamW(0.01, schedule=nnx.Warmup(2, then=nnx.Cosine(9))),
         TABLE, np.array(list("abcabc")),
@@ -59,7 +64,8 @@ MODELS = {
 
 
 def write(name, layers, loss, optimizer, x, y):
-    options = {"penalty": nnx.L2(0.01), "standardize_targets": not loss.takes_logits}
+    scales = name in ("unfinished", "containers", "series", "attention")
+    options = {"penalty": nnx.L2(0.01), "standardize_targets": scales}
     model = nnx.Model(layers, loss=loss, optimizer=optimizer, seed=0, compile=False, **options)
     callbacks = [nnx.Checkpoint(FOLDER / f"{name}.safetensors")]
     if name == "unfinished":  # has best weights, and a weight with counters of its own
@@ -72,7 +78,52 @@ def write(name, layers, loss, optimizer, x, y):
     np.savez(FOLDER / f"{name}.npz", x=x, y=y, saved=saved, after_a_step=model(x))
 
 
+def resume(model, folder):
+    """Train on until three callbacks, which were under way, have stopped it."""
+    callbacks = [
+        nnx.EarlyStopping(4),
+        nnx.ReduceOnPlateau(2),
+        nnx.Checkpoint(folder / "best", monitor="val_loss"),
+    ]
+    options = {"batch_size": 2, "validation_data": (TABLE, -VALUES), "callbacks": callbacks}
+    return model.fit(TABLE, VALUES, epochs=30, **options)
+
+
+def write_interrupted(path):
+    """A run that was stopped inside its third epoch, and where it ends if it goes on."""
+    steps = itertools.count()
+
+    class Interrupting(nnx.SGD):
+        def update(self, *arguments):
+            if next(steps) == 7:
+                raise KeyboardInterrupt
+            return super().update(*arguments)
+
+    options = {"loss": nnx.MeanSquaredError(), "seed": 0, "compile": False}
+    model = nnx.Model([nnx.Dense(1)], optimizer=Interrupting(0.05), **options)
+    with tempfile.TemporaryDirectory() as folder:
+        with contextlib.suppress(KeyboardInterrupt):
+            resume(model, Path(folder))
+        model.optimizer = nnx.SGD(model.lr)
+        model.notes["checkpoint every n"] = 5.0
+        model.save(path)
+        saved, stepped = model(TABLE), nnx.load(path)
+        stepped.train_step(TABLE, VALUES)
+        resume(model, Path(folder))
+        ends = [model.epoch, model.lr]
+    results = {
+        "saved": saved,
+        "after_a_step": stepped(TABLE),
+        "resumed": model(TABLE),
+        "ends": ends,
+    }
+    np.savez(path.with_suffix(".npz"), x=TABLE, y=VALUES, **results)
+
+
 if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
     for name, parts in MODELS.items():
         if not (FOLDER / f"{name}.safetensors").exists():
             write(name, *parts)
+    if not (FOLDER / "interrupted.safetensors").exists():
+        write_interrupted(FOLDER / "interrupted.safetensors")

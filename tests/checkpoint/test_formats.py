@@ -1,4 +1,4 @@
-"""Files of format 1, which every release must open, predict from and train on."""
+"""Files of each format, which every release must open, predict from and train on."""
 
 import re
 from pathlib import Path
@@ -9,17 +9,34 @@ import pytest
 import nnx
 from nnx.checkpoint import file
 from nnx.checkpoint.description import known_names
+from tests.checkpoint.make_files import resume
 
-FILES = sorted((Path(__file__).parent / "format_1").glob("*.safetensors"))
+FILES = sorted(Path(__file__).parent.glob("format_*/*.safetensors"))
 
 
-@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+def on_each(paths):
+    return pytest.mark.parametrize("path", paths, ids=lambda x: f"{x.parent.name}-{x.stem}")
+
+
+@on_each(FILES)
 def test_an_old_file_predicts_and_trains_as_it_did(path):
     model = nnx.load(path)
     with np.load(path.with_suffix(".npz")) as then:
         np.testing.assert_allclose(model(then["x"]), then["saved"], atol=1e-5)
         model.train_step(then["x"], then["y"])
         np.testing.assert_allclose(model(then["x"]), then["after_a_step"], atol=1e-5)
+
+
+@on_each([path for path in FILES if path.stem == "interrupted"])
+def test_a_run_that_was_saved_inside_an_epoch_ends_as_it_did(path, tmp_path):
+    model = nnx.load(path)
+    (tmp_path / "best").write_bytes(path.read_bytes())  # the best so far, which must stay
+    resume(model, tmp_path)
+    with np.load(path.with_suffix(".npz")) as then:
+        np.testing.assert_allclose(model(then["x"]), then["resumed"], atol=1e-5)
+        assert [model.epoch, model.lr] == then["ends"].tolist()[:2]
+    assert (tmp_path / "best").read_bytes() == path.read_bytes()
+    assert model.notes["checkpoint every n"] == 5
 
 
 def test_the_files_cover_every_class_that_can_be_saved():
