@@ -52,10 +52,15 @@ class Compiled:
     """`function` of the variables in `groups`. All that a model runs goes through one of these."""
 
     def __init__(
-        self, function: Function, variables: Variables, groups: tuple[str, ...], compile: bool
+        self,
+        function: Function,
+        variables: Variables,
+        groups: tuple[str, ...],
+        compile: bool,
+        impure_layer: Callable[[], str | None],
     ) -> None:
         self._function, self._variables, self._groups = function, variables, groups
-        self._compile = compile
+        self._compile, self._impure_layer = compile, impure_layer
         self._runs, self._layout = Cache(), variables.layout
         self._signatures = Cache()
         self._is_pure = False
@@ -95,21 +100,23 @@ class Compiled:
 
         if not (self._compile and backend.compiles):
             return backend.eager(step, state, inputs)
-        program = backend.compile(step if self._is_pure else _twice(step), state, inputs)
+        checked = step if self._is_pure else _twice(step, self._impure_layer)
+        program = backend.compile(checked, state, inputs)
         self._is_pure = True
         return program
 
 
-def _twice(step: Step) -> Step:
+def _twice(step: Step, impure_layer: Callable[[], str | None]) -> Step:
     """`step`, refused if two traces of it differ. Compiled code would repeat only the first."""
 
     def checked(xp: Namespace, state: Arrays, inputs: Arrays) -> tuple[Arrays, tuple[Array, ...]]:
         first, second = step(xp, state, inputs), step(xp, state, inputs)
         if _nodes(*first) != _nodes(*second):
+            part = impure_layer() or "a custom backward pass, loss, metric or optimizer"
             raise TraceError(
-                "a custom layer, loss or optimizer does something else on each call, such as "
-                "drawing from np.random or counting in Python, but compiled code would repeat one "
-                "call; use nnx.kernels.random and scope.state, or pass compile=False"
+                f"{part} does something else on each call, such as drawing from np.random or "
+                "counting in Python, but compiled code would repeat one call; "
+                "use nnx.kernels.random and scope.state, or pass compile=False"
             )
         return first
 

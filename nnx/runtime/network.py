@@ -167,7 +167,9 @@ class Network:
         return max(min(in_cache, in_memory), 1)
 
     def compiled(self, function: Function, groups: tuple[str, ...] = WEIGHTS) -> Compiled:
-        return Compiled(function, self.variables, groups, self.compile)
+        return Compiled(
+            function, self.variables, groups, self.compile, lambda: self.need_built().impure_layer()
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the weights, and nothing else of the variables."""

@@ -281,6 +281,16 @@ class Structure:
         """Why a new model with these layers must not be trained."""
         return tuple(outputs.augmentation_faults(self._training))
 
+    def impure_layer(self) -> str | None:
+        """The first layer whose traces in two passes differ, as in "layers.2: Noise"."""
+        first, second = (
+            self._recorder.trace((ROWS, *self.row_shape), training=True) for _ in range(2)
+        )
+        for call, again in zip(first.calls, second.calls, strict=False):
+            if as_node(call.y) is not as_node(again.y):
+                return f"layers.{call.path}: {type(call.layer).__name__}"
+        return None
+
     def check_streams(self) -> None:
         """Raise an InputError for a layer that looks at other steps but carries nothing."""
         length = max(self.row_shape[0], STREAM_STEPS)
