@@ -110,7 +110,8 @@ def units(model: Model, x: Any, y: Any = None) -> Finding:
 
         def watched(dy: Array) -> Array:
             dx = backward(dy)
-            note(call, "the gradient of the input", dx)
+            for gradient in dx if call.more else [dx]:
+                note(call, "the gradient of the input", gradient)
             for path, gradient in call.before.grads.items():
                 if call.owns({path: gradient}):
                     note(call, f"the gradient of {path!r}", gradient)

@@ -88,8 +88,15 @@ def _layer_errors(call: Call, rng: np.random.Generator, tolerance: float) -> dic
     x = np.where(free, _jittered(call.x, rng), call.x) if free.any() else call.x
     y, backward, shared = call.again(x, params=params)
     dy = rng.normal(size=y.shape)
-    dx = backward(dy.copy())
-    errors = {}
+    dx, *dmore = backward(dy.copy()) if call.more else [backward(dy.copy())]
+    errors, more = {}, [array for array, _ in call.more]
+    for i, gradient in enumerate(dmore):
+
+        def from_further(value: np.ndarray, i: int = i) -> Array:
+            return call.again(x, [*more[:i], value, *more[i + 1 :]])[0]
+
+        if more[i].dtype.kind == "f":
+            errors[f"array {i + 2}"] = _error(from_further, more[i], dy, gradient, rng, tolerance)
     if x is not call.x:
 
         def from_input(value: np.ndarray) -> Array:

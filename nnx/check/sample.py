@@ -1,6 +1,6 @@
 """A copy of a model with a few rows of its data, and a record of each layer's call on them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from nnx.data.convert import take_rows, to_host
 from nnx.data.reader import Data, Examples
 from nnx.errors import InputError
 from nnx.layers.base import Backward, Layer, Pass, Scope, is_within
-from nnx.layers.declarations import Declarations, Provenance
+from nnx.layers.declarations import Declarations, Masked, Provenance
 from nnx.model import Model, from_state, state_of
 from nnx.runtime.ranks import ALONE
 from nnx.training.scaling import chunks, measure
@@ -43,6 +43,8 @@ class Call:
     """Of `x`."""
     inner: tuple[str, ...]
     """The paths of the layers that it called, if it is a container."""
+    more: tuple[Masked, ...] = ()
+    """The arrays that it was given after `x`."""
 
     def __str__(self) -> str:
         return f"layers.{self.path} ({type(self.layer).__name__})"
@@ -55,13 +57,21 @@ class Call:
     def owns(self, variables: Arrays) -> bool:
         return any(is_within(name, (self.path,)) for name in variables)
 
-    def again(self, x: np.ndarray | None = None, **changes: Any) -> tuple[Array, Backward, Pass]:
-        """Repeat the call, with another input (for the last rows) or other fields of the `Pass`."""
+    def again(
+        self, x: np.ndarray | None = None, more: Sequence[np.ndarray] = (), **changes: Any
+    ) -> tuple[Array, Backward, Pass]:
+        """Repeat the call, with other inputs (for the last rows) or other fields of the `Pass`."""
         changes |= {"declared": Declarations(), "provenance": Provenance()}
         scope = Scope(replace(self.before, grads={}, new_state={}, new_carry={}, **changes))
-        x = np.copy(self.x if x is None else x)
-        x = scope.with_mask(x, None if self.mask is None else self.mask[-len(x) :])
-        return *scope.run(self.path, self.layer, x), scope.shared
+        x = self.x if x is None else x
+        if not more:
+            more = [a[-len(x) :] if a.shape[:1] == self.x.shape[:1] else a for a, _ in self.more]
+        masks = [self.mask, *(mask for _, mask in self.more)]
+        inputs = [
+            scope.with_mask(np.copy(a), None if mask is None else mask[-len(x) :])
+            for a, mask in zip((x, *more), masks, strict=True)
+        ]
+        return *scope.run(self.path, self.layer, *inputs), scope.shared
 
 
 Watch = Callable[[Call, Backward], Backward]
@@ -72,7 +82,8 @@ def recorder(calls: list[Call], watch: Watch | None = None) -> Callable[..., Bac
 
     def observe(scope: Scope, layer: Layer, x: Array, y: Array, backward: Backward) -> Backward:
         before = replace(scope.shared, observe=None, create=None)
-        call, inner = Call(scope.path, layer, x, y, before, scope.mask(x), ()), []
+        more = tuple(Masked(a, scope.mask(a)) for a in scope.more)
+        call, inner = Call(scope.path, layer, x, y, before, scope.mask(x), (), more), []
 
         def note(scope: Scope, layer: Layer, x: Array, y: Array, backward: Backward) -> Backward:
             inner.append(scope.path)

@@ -45,13 +45,14 @@ def shapes(model: Model, x: Any, y: Any = None) -> Finding:
             raise error
 
         def checked(dy: Array) -> Array:
-            dx = backward(dy)
+            gradients = backward(dy)
+            dx = gradients[0] if scope.more else gradients
             if dx is not None and (dx.shape, dx.dtype) != (x.shape, np.dtype(model.dtype)):
                 raise InputError(
                     f"the input is {model.dtype} {x.shape}, but its gradient is {dx.dtype} "
                     f"{dx.shape}; backward must return an array like the input"
                 )
-            return dx
+            return gradients
 
         return checked
 

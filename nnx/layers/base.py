@@ -13,8 +13,11 @@ from nnx.arrays import Array, Arrays, Namespace, Shape, dtype_name
 from nnx.errors import InputError, NnxError
 from nnx.layers.declarations import Declarations, Inheritance, Masked, Provenance
 
-Backward: TypeAlias = Callable[[Array], Array | None]
-"""Maps `dy` to `dx` (None for integer inputs), and adds parameter gradients to the scope."""
+Backward: TypeAlias = Callable[[Array], Any]
+"""Maps `dy` to `dx` (None for integer inputs), and adds parameter gradients to the scope.
+
+A layer that was given further arrays returns a tuple, with a gradient or None for each array.
+"""
 
 Initializer: TypeAlias = Callable[[np.random.Generator, Shape], np.ndarray]
 
@@ -33,7 +36,10 @@ class Layer(ABC):
 
     @abstractmethod
     def forward(self, scope: "Scope", x: Array) -> tuple[Array, Backward]:
-        """Return the output for the batch `x`, and the backward pass of this call."""
+        """Return the output for the batch `x`, and the backward pass of this call.
+
+        A layer may take further arrays after `x`, which another layer gives it with `scope.call`.
+        """
 
 
 def is_within(path: str, roots: tuple[str, ...]) -> bool:
@@ -88,6 +94,8 @@ class Scope:
     path: str = ""
     known: list[Masked] = field(default_factory=list)
     """The values whose masks are known: the input, the outputs of inner layers, and those set."""
+    more: tuple[Array, ...] = ()
+    """The arrays that the layer was given after its first."""
 
     @property
     def xp(self) -> Namespace:
@@ -105,12 +113,17 @@ class Scope:
     def child(self, name: str | int) -> "Scope":
         return Scope(self.shared, self._path_of(str(name)), self.known)
 
-    def run(self, name: str | int, layer: Layer, x: Array) -> tuple[Array, Backward]:
-        """Call `layer` in the child scope `name`. Errors then say which layer they came from."""
-        mask = self.mask(x)
+    def call(self, name: str | int, layer: Layer, x: Array, *more: Array) -> Array:
+        """The output of `layer`, whose variables go under `name`. It is also given `more`."""
+        return self.run(name, layer, x, *more)[0]
+
+    def run(self, name: str | int, layer: Layer, x: Array, *more: Array) -> tuple[Array, Backward]:
+        """As `call`, but with the layer's backward pass, for use in one that is written by hand."""
+        inputs = (x, *more)
+        scope = Scope(self.shared, self._path_of(str(name)), more=more)
+        scope.known += [Masked(value, self.mask(value)) for value in inputs]
         is_known = not self.shared.declared.has_padding or self._find(x) is not None
-        scope = Scope(self.shared, self._path_of(str(name)), [Masked(x, mask)])
-        y, backward = scope._naming_errors(layer, _forward, layer, scope, x)
+        y, backward = scope._naming_errors(layer, _forward, layer, scope, inputs)
         output_mask = scope._output_mask(y) if self.shared.declared.has_padding else None
         # If `x` is a sequence in another layout, such as (rows × time, features), `y` stays
         # unknown, so that what is computed from it can regain the sequence's mask.
@@ -118,7 +131,7 @@ class Scope:
             self.known.append(Masked(y, output_mask))
         if self.shared.observe:
             backward = self.shared.observe(scope, layer, x, y, backward)
-        return y, lambda dy: scope._naming_errors(layer, _backward, backward, x, dy)
+        return y, lambda dy: scope._naming_errors(layer, _backward, backward, inputs, dy)
 
     def mask(self, x: Array) -> Array | None:
         """(rows, time), False at the padded steps of `x`. None if it is no padded sequence.
@@ -302,8 +315,8 @@ def floating(scope: Scope, x: Array) -> Array:
     return x if x.dtype == scope.dtype else scope.xp.astype(x, scope.dtype)
 
 
-def _forward(layer: Layer, scope: Scope, x: Array) -> tuple[Array, Backward]:
-    result = layer.forward(scope, x)
+def _forward(layer: Layer, scope: Scope, inputs: tuple[Array, ...]) -> tuple[Array, Backward]:
+    result = layer.forward(scope, *inputs)
     if not (isinstance(result, tuple) and len(result) == 2 and callable(result[1])):
         raise InputError(
             f"forward gave a {type(result).__name__}; return the output and the function "
@@ -312,9 +325,16 @@ def _forward(layer: Layer, scope: Scope, x: Array) -> tuple[Array, Backward]:
     return result
 
 
-def _backward(backward: Backward, x: Array, dy: Array) -> Array | None:
-    dx = backward(dy)
-    if dx is not None and getattr(dx, "shape", None) != x.shape:  # or it would be broadcast
-        got = tuple(dx.shape) if hasattr(dx, "shape") else f"a {type(dx).__name__}"
-        raise InputError(f"backward gave {got} for the input {tuple(x.shape)}; match its shape")
-    return dx
+def _backward(backward: Backward, inputs: tuple[Array, ...], dy: Array) -> Any:
+    result = backward(dy)
+    gradients = result if len(inputs) > 1 else (result,)
+    if not isinstance(gradients, tuple) or len(gradients) != len(inputs):
+        raise InputError(
+            f"forward was given {len(inputs)} arrays, so backward must return a tuple with "
+            "a gradient, or None, for each of them"
+        )
+    for x, dx in zip(inputs, gradients, strict=True):
+        if dx is not None and getattr(dx, "shape", None) != x.shape:  # or it would be broadcast
+            got = tuple(dx.shape) if hasattr(dx, "shape") else f"a {type(dx).__name__}"
+            raise InputError(f"backward gave {got} for the input {tuple(x.shape)}; match its shape")
+    return result
