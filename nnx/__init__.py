@@ -29,12 +29,12 @@ from nnx.layers.attention import MultiHeadAttention, TransformerBlock
 from nnx.layers.augment import RandomFlip, RandomShift
 from nnx.layers.base import Layer, Scope
 from nnx.layers.containers import Parallel, Residual, Sequential, Shared
-from nnx.layers.conv import Conv1D, Conv2D
+from nnx.layers.conv import Conv1D, Conv2D, ConvTranspose1D, ConvTranspose2D
 from nnx.layers.dense import Dense
 from nnx.layers.dropout import Dropout, GaussianNoise
 from nnx.layers.embedding import Embedding, PositionEmbedding, SinusoidalPositions
 from nnx.layers.initializers import Normal
-from nnx.layers.norms import BatchNorm, LayerNorm
+from nnx.layers.norms import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from nnx.layers.pool import (
     AveragePool1D,
     AveragePool2D,
@@ -44,12 +44,20 @@ from nnx.layers.pool import (
     MaxPool2D,
 )
 from nnx.layers.recurrent import GRU, LSTM, RNN, Bidirectional
-from nnx.layers.sequences import Masking
+from nnx.layers.sequences import FirstStep, LastStep, Masking
 from nnx.layers.shapes import Flatten, Reshape
 from nnx.layers.standardize import Standardize
+from nnx.layers.upsample import Upsample1D, Upsample2D
 from nnx.losses.base import Loss
 from nnx.losses.classification import BinaryCrossEntropy, CrossEntropy
-from nnx.losses.regression import Huber, MeanAbsoluteError, MeanSquaredError, Quantile
+from nnx.losses.regression import (
+    Gaussian,
+    Huber,
+    MeanAbsoluteError,
+    MeanSquaredError,
+    Poisson,
+    Quantile,
+)
 from nnx.model import Model, export_onnx, load
 from nnx.optim.base import Optimizer
 from nnx.optim.optimizers import SGD, Adam, AdamW, RMSprop
@@ -82,6 +90,8 @@ __all__ = [
     "CheckpointError",
     "Conv1D",
     "Conv2D",
+    "ConvTranspose1D",
+    "ConvTranspose2D",
     "Cosine",
     "CrossEntropy",
     "Dense",
@@ -89,13 +99,17 @@ __all__ = [
     "Dropout",
     "EarlyStopping",
     "Embedding",
+    "FirstStep",
     "Flatten",
+    "Gaussian",
     "GaussianNoise",
     "GlobalAveragePool",
     "GlobalMaxPool",
+    "GroupNorm",
     "History",
     "Huber",
     "InputError",
+    "LastStep",
     "Layer",
     "LayerNorm",
     "LeakyReLU",
@@ -111,9 +125,11 @@ __all__ = [
     "Normal",
     "Optimizer",
     "Parallel",
+    "Poisson",
     "PositionEmbedding",
     "Predictor",
     "Quantile",
+    "RMSNorm",
     "RMSprop",
     "RandomFlip",
     "RandomShift",
@@ -137,6 +153,8 @@ __all__ = [
     "Tanh",
     "TraceError",
     "TransformerBlock",
+    "Upsample1D",
+    "Upsample2D",
     "Warmup",
     "check",
     "export_onnx",

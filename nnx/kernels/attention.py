@@ -1,7 +1,7 @@
 """Scaled dot-product attention: each query takes a softmax-weighted mean of the values."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nnx.arrays import Array, Namespace
 
@@ -42,6 +42,27 @@ def attention_backward(
     centred = dy @ v.mT - xp.sum(y * dy, axis=-1, keepdims=True)
     dproducts = exps * centred * (1 / math.sqrt(q.shape[-1]))
     return dproducts @ k, dproducts.mT @ q, exps.mT @ dy
+
+
+def rotary_waves(
+    xp: Namespace, positions: Array, width: int, base: float, dtype: Any
+) -> tuple[Array, Array]:
+    """positions (...) -> cos and sin of `position / base ** (2i / width)`, (..., width / 2)."""
+    rates = [base ** (-column / width) for column in range(0, width, 2)]
+    angles = xp.astype(positions, dtype)[..., None] * xp.asarray(
+        rates, dtype=dtype, device=positions.device
+    )
+    return xp.cos(angles), xp.sin(angles)
+
+
+def rotate(xp: Namespace, x: Array, cos: Array, sin: Array) -> Array:
+    """Turn each pair of columns i and i + width / 2 of x (..., width) by its angle.
+
+    The backward pass turns them back, with `-sin`.
+    """
+    half = x.shape[-1] // 2
+    first, second = x[..., :half], x[..., half:]
+    return xp.concat([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
 def split_heads(xp: Namespace, x: Array, heads: int) -> Array:

@@ -35,10 +35,44 @@ def conv_backward(
     xp: Namespace, x: Array, w: Array, window: Window, dy: Array
 ) -> tuple[Array, Array, Array]:
     """dy (rows, *positions, filters) -> dx, dw and db, shaped like x, w and b."""
-    groups = x.shape[-1] // w.shape[-2]
-    patches = _matrices(xp, unfold(xp, x, window), x.ndim - 1, groups)
-    dw = _join_groups(xp, patches.mT @ _matrices(xp, dy, dy.ndim - 1, groups), w.shape)
+    dw = _weight_gradient(xp, x, window, dy, w.shape)
     return _input_gradient(xp, w, window, dy, x.shape), dw, sum_rows(xp, dy)
+
+
+def conv_transpose(
+    xp: Namespace, x: Array, w: Array, b: Array | None, window: Window, space: Shape
+) -> Array:
+    """x (rows, *positions, channels), w (*size, channels / groups, filters), b (filters,).
+
+    Returns y (rows, *space, filters): the input's gradient in a convolution from y's shape to x's.
+    """
+    swapped = _swap_channels(xp, w, x.shape[-1] // w.shape[-2])
+    y = _input_gradient(xp, swapped, window, x, (x.shape[0], *space, w.shape[-1]))
+    return y if b is None else y + b
+
+
+def conv_transpose_backward(
+    xp: Namespace, x: Array, w: Array, window: Window, dy: Array
+) -> tuple[Array, Array, Array]:
+    """dy (rows, *space, filters) -> dx, dw and db. Here the convolution itself gives dx."""
+    groups = x.shape[-1] // w.shape[-2]
+    swapped = _swap_channels(xp, w, groups)
+    dw = _swap_channels(xp, _weight_gradient(xp, dy, window, x, swapped.shape), groups)
+    return conv(xp, dy, swapped, None, window), dw, sum_rows(xp, dy)
+
+
+def _swap_channels(xp: Namespace, w: Array, groups: int) -> Array:
+    """(*size, inputs, groups × units) -> (*size, units, groups × inputs), and so back again."""
+    *size, inputs, filters = w.shape
+    by_group = xp.reshape(w, (math.prod(size), inputs, groups, filters // groups))
+    swapped = xp.permute_dims(by_group, (0, 3, 2, 1))
+    return xp.reshape(swapped, (*size, filters // groups, groups * inputs))
+
+
+def _weight_gradient(xp: Namespace, x: Array, window: Window, dy: Array, shape: Shape) -> Array:
+    groups = x.shape[-1] // shape[-2]
+    patches = _matrices(xp, unfold(xp, x, window), x.ndim - 1, groups)
+    return _join_groups(xp, patches.mT @ _matrices(xp, dy, dy.ndim - 1, groups), shape)
 
 
 def _input_gradient(xp: Namespace, w: Array, window: Window, dy: Array, shape: Shape) -> Array:

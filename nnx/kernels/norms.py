@@ -10,23 +10,61 @@ from nnx.kernels.sums import sum_rows
 AllReduce = Callable[[Array], Array] | None
 """Sums an array over the processes that share a batch."""
 
+Mean = Callable[[Namespace, Array], Array]
+"""Averages the values that are normalised together, in a shape that broadcasts against them."""
+
 
 def _inverse_std(xp: Namespace, variance: Array, eps: float) -> Array:
     """NaN if the variance overflowed, where 1 / inf would turn the inputs into plausible zeros."""
     return xp.where(variance < math.inf, 1 / xp.sqrt(variance + eps), math.nan)
 
 
-def layer_norm(xp: Namespace, x: Array, eps: float) -> tuple[Array, Array]:
-    """x (..., width) -> `unit`, with mean 0 and variance 1 on the last axis; 1 / std (..., 1)."""
-    centred = x - xp.mean(x, axis=-1, keepdims=True)
-    inverse_std = _inverse_std(xp, xp.mean(centred * centred, axis=-1, keepdims=True), eps)
-    return centred * inverse_std, inverse_std
+def last_axis_mean(xp: Namespace, x: Array) -> Array:
+    """(..., width) -> (..., 1)."""
+    return xp.mean(x, axis=-1, keepdims=True)
 
 
-def layer_norm_backward(xp: Namespace, unit: Array, inverse_std: Array, dunit: Array) -> Array:
+def group_mean(xp: Namespace, x: Array, groups: int, real: Array | None) -> Array:
+    """x (rows, positions, channels) -> the mean of each channel's group, (rows, 1, channels).
+
+    Only the positions where real (rows, positions) holds are counted.
+    """
+    rows, count, channels = x.shape
+    if real is not None:
+        x = xp.where(real[..., None], x, 0.0)
+        count = xp.sum(xp.astype(real, x.dtype), axis=1)[:, None, None]
+        count = xp.where(count == 0, 1.0, count)
+    by_group = xp.reshape(xp.sum(x, axis=1), (rows, groups, channels // groups))
+    means = xp.broadcast_to(last_axis_mean(xp, by_group) / count, by_group.shape)
+    return xp.reshape(means, (rows, 1, channels))
+
+
+def rms_norm(
+    xp: Namespace, x: Array, eps: float, mean: Mean = last_axis_mean
+) -> tuple[Array, Array]:
+    """`unit`, which is `x` over its root mean square, and 1 over that root."""
+    inverse_rms = _inverse_std(xp, mean(xp, x * x), eps)
+    return x * inverse_rms, inverse_rms
+
+
+def rms_norm_backward(xp: Namespace, unit: Array, inverse_rms: Array, dunit: Array) -> Array:
+    """Stretching a row changes nothing, so that part of the gradient comes off."""
+    return (dunit - unit * last_axis_mean(xp, dunit * unit)) * inverse_rms
+
+
+def layer_norm(
+    xp: Namespace, x: Array, eps: float, mean: Mean = last_axis_mean
+) -> tuple[Array, Array]:
+    """`unit`, which is `x` with mean 0 and variance 1, and 1 / std."""
+    return rms_norm(xp, x - mean(xp, x), eps, mean)
+
+
+def layer_norm_backward(
+    xp: Namespace, unit: Array, inverse_std: Array, dunit: Array, mean: Mean = last_axis_mean
+) -> Array:
     """Shifting or stretching a row changes nothing, so those parts of the gradient come off."""
-    shift = xp.mean(dunit, axis=-1, keepdims=True)
-    stretch = xp.mean(dunit * unit, axis=-1, keepdims=True)
+    shift = mean(xp, dunit)
+    stretch = mean(xp, dunit * unit)
     return (dunit - shift - unit * stretch) * inverse_std
 
 

@@ -129,10 +129,10 @@ def recur_backward(
     hs: Array,
     saved: Several,
     dh: Array,
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, Array, Array, Several]:
     """Backpropagation through time. `dh` is the gradient of `hs`, or of the last h alone.
 
-    Returns dfrom_x and dfrom_h (time, rows, gates × units), and du.
+    Returns dfrom_x and dfrom_h (time, rows, gates × units), du, and the gradient of `first`.
     """
     every_step = dh.ndim == 3
 
@@ -149,13 +149,13 @@ def recur_backward(
     zeros = tuple(xp.zeros_like(part) for part in first)
     dlast = zeros if every_step else (dh, *zeros[1:])
     inputs = saved + ((dh,) if every_step else ()) + (() if mask is None else (mask,))
-    _, dprojections = scan(xp, step, dlast, inputs, reverse=True)
+    dfirst, dprojections = scan(xp, step, dlast, inputs, reverse=True)
 
     dfrom_h = dprojections[-1]
     du = first[0].T @ dfrom_h[0, ...]
     if hs.shape[0] > 1:  # every later step multiplied the h of the step before it
         du = du + as_rows(xp, hs[:-1, ...]).T @ as_rows(xp, dfrom_h[1:, ...])
-    return dprojections[0], dfrom_h, du
+    return dprojections[0], dfrom_h, du, dfirst
 
 
 def _split(x: Array, parts: int) -> Several:

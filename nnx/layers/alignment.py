@@ -70,6 +70,16 @@ def align(scope: Scope, x: Array, window: Window, is_same: bool) -> Aligned:
     return Aligned(x, real[..., 0] > 0, window, output_mask, offsets, (before, after))
 
 
+def spread_mask(xp: Namespace, mask: Array, stride: int, positions: int) -> Array:
+    """The mask (rows, positions) of a transposed convolution's output."""
+    if stride == 1 and positions == mask.shape[1]:  # an output for each step
+        return mask
+    first, length = _extent(xp, mask)
+    count = xp.where(length > 0, positions - (mask.shape[1] - length) * stride, 0)
+    place = xp.arange(positions, dtype=xp.int32, device=mask.device) - (first * stride)[:, None]
+    return (place >= 0) & (place < count[:, None])
+
+
 def _extent(xp: Namespace, mask: Array) -> tuple[Array, Array]:
     """Each row's first real step, and its length from there to its last; below 1 if it has none."""
     steps = xp.arange(mask.shape[1], dtype=xp.int32, device=mask.device)

@@ -3,14 +3,22 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
-from nnx.arrays import Array
-from nnx.errors import InputError
-from nnx.kernels.conv import conv, conv_backward
-from nnx.layers.alignment import align
+from nnx.arrays import Array, Shape
+from nnx.kernels.conv import conv, conv_backward, conv_transpose, conv_transpose_backward
+from nnx.layers.alignment import align, spread_mask
 from nnx.layers.base import Backward, Initializer, Layer, Scope
 from nnx.layers.initializers import find_initializer, zeros
-from nnx.layers.sequences import refuse_stream
-from nnx.layers.sliding import Padding, Sizes, check_padding, check_sizes, spatial, window_on
+from nnx.layers.sequences import blank, refuse_stream
+from nnx.layers.sliding import (
+    Padding,
+    Sizes,
+    check_padding,
+    check_sizes,
+    group_width,
+    spatial,
+    transposed_window,
+    window_on,
+)
 from nnx.validate import check_count, check_flag, refuse
 
 
@@ -19,6 +27,7 @@ class Conv(Layer):
     """Convolution over any number of spatial axes."""
 
     axes: ClassVar[int]
+    paddings: ClassVar[tuple[str, ...]] = ("valid", "same")
 
     filters: int
     kernel_size: Sizes
@@ -33,8 +42,7 @@ class Conv(Layer):
     def __post_init__(self) -> None:
         check_count(self, "filters", "groups")
         check_sizes(self, self.axes, "kernel_size", "stride", "dilation")
-        words = ("valid", "same", "causal") if self.axes == 1 else ("valid", "same")
-        check_padding(self, self.axes, *words)
+        check_padding(self, self.axes, *self.paddings)
         check_flag(self, "bias")
         find_initializer(self.init)
         if self.filters % self.groups:
@@ -43,15 +51,8 @@ class Conv(Layer):
     def forward(self, scope: Scope, x: Array) -> tuple[Array, Backward]:
         xp = scope.xp
         x = spatial(scope, x, self.axes)
-        inputs, left_over = divmod(x.shape[-1], self.groups)
-        if left_over:
-            raise InputError(
-                f"cannot split {x.shape[-1]} channels into {self.groups} groups; "
-                "set groups to a divisor of the channels"
-            )
         window = window_on(x, self.kernel_size, self.stride, self.dilation, self.padding)
-        w = scope.param("weight", (*window.size, inputs, self.filters), find_initializer(self.init))
-        b = scope.param("bias", (self.filters,), zeros) if self.bias else None
+        w, b = self._weights(scope, x, window.size)
         reach = (window.size[0] - 1) * window.dilation[0]
         if window.padding != ((reach, 0),) or window.stride != (1,):
             refuse_stream(scope, "use Conv1D with padding='causal' and stride 1")
@@ -70,6 +71,11 @@ class Conv(Layer):
 
         y = conv(xp, x, w, b, window)
         return (y if aligned.mask is None else scope.with_mask(y, aligned.output_mask)), backward
+
+    def _weights(self, scope: Scope, x: Array, size: Shape) -> tuple[Array, Array | None]:
+        shape = (*size, group_width(x, self.groups), self.filters)
+        w = scope.param("weight", shape, find_initializer(self.init))
+        return w, scope.param("bias", (self.filters,), zeros) if self.bias else None
 
 
 def _after_history(scope: Scope, x: Array, steps: int) -> Array:
@@ -93,6 +99,7 @@ class Conv1D(Conv):
     """
 
     axes = 1
+    paddings = ("valid", "same", "causal")
 
 
 @dataclass(frozen=True)
@@ -103,6 +110,63 @@ class Conv2D(Conv):
     zeros: `"valid"` none, `"same"` enough for `ceil(length / stride)` outputs, or a number for
     all sides, or for each axis a number or `(before, after)`. Channels and filters are split into
     `groups` that do not mix. The weight is (*kernel_size, channels / groups, filters).
+    """
+
+    axes = 2
+
+
+@dataclass(frozen=True)
+class ConvTranspose(Conv):
+    """Transposed convolution over any number of spatial axes."""
+
+    _: KW_ONLY
+    output_padding: Sizes = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_sizes(self, self.axes, "output_padding", least=0)
+
+    def forward(self, scope: Scope, x: Array) -> tuple[Array, Backward]:
+        refuse_stream(scope)
+        xp, x = scope.xp, spatial(scope, x, self.axes)
+        window, space = transposed_window(
+            x, self.kernel_size, self.stride, self.dilation, self.padding, self.output_padding
+        )
+        w, b = self._weights(scope, x, window.size)
+        mask = scope.mask(x) if self.axes == 1 else None
+        x = blank(scope, x, mask)
+
+        def backward(dy: Array) -> Array:
+            dx, dw, db = conv_transpose_backward(xp, x, w, window, dy)
+            scope.add_grad("weight", dw)
+            if self.bias:
+                scope.add_grad("bias", db)
+            return blank(scope, dx, mask)
+
+        y = conv_transpose(xp, x, w, b, window, space)
+        if mask is None:
+            return y, backward
+        return scope.with_mask(y, spread_mask(xp, mask, window.stride[0], space[0])), backward
+
+
+@dataclass(frozen=True)
+class ConvTranspose1D(ConvTranspose):
+    """`ConvTranspose2D` for (rows, time, channels).
+
+    A padded row gives what it would without the padding at its ends; padded steps between real
+    ones count as zeros.
+    """
+
+    axes = 1
+
+
+@dataclass(frozen=True)
+class ConvTranspose2D(ConvTranspose):
+    """Enlarges (rows, height, width, channels): each pixel adds a patch, `stride` from the next.
+
+    It undoes the change of shape of a `Conv2D` with the same settings, so `padding` crops the
+    output: `"valid"` not at all, and `"same"` to `length * stride`. `output_padding` lengthens
+    each axis at its end. The weight is (*kernel_size, channels / groups, filters).
     """
 
     axes = 2

@@ -8,7 +8,7 @@ from nnx.kernels.embedding import embed, embed_backward, sinusoids, widen
 from nnx.layers.base import Backward, Initializer, Layer, Scope, joined
 from nnx.layers.declarations import Lookup
 from nnx.layers.initializers import Normal, find_initializer
-from nnx.layers.sequences import blank, sequence
+from nnx.layers.sequences import blank, sequence, step_positions
 from nnx.validate import check_count, refuse
 
 
@@ -85,7 +85,7 @@ class PositionEmbedding(Layer):
             "weight", (self.max_length, width), _table_initializer(self.init, width)
         )
         scope.shared.max_steps = min(scope.shared.max_steps or self.max_length, self.max_length)
-        positions = _positions(scope, x)
+        positions = step_positions(scope, x)
 
         def backward(dy: Array) -> Array:
             dvectors = xp.sum(dy, axis=0) if positions.ndim == 1 else dy
@@ -105,22 +105,8 @@ class SinusoidalPositions(Layer):
 
     def forward(self, scope: Scope, x: Array) -> tuple[Array, Backward]:
         x = sequence(scope, x)
-        waves = sinusoids(scope.xp, _positions(scope, x), x.shape[-1], x.dtype)
+        waves = sinusoids(scope.xp, step_positions(scope, x), x.shape[-1], x.dtype)
         return scope.with_mask(x + waves, scope.mask(x)), lambda dy: dy
-
-
-def _positions(scope: Scope, x: Array) -> Array:
-    """How many real steps precede each step: (time,), or (rows, time) if rows are padded."""
-    xp, mask = scope.xp, scope.mask(x)
-    positions = xp.arange(x.shape[1], dtype=xp.int32, device=x.device)
-    count = xp.full((1,), x.shape[1], dtype=xp.int32, device=x.device)
-    if mask is not None:
-        real, earlier = xp.astype(mask, x.dtype), positions[:, None] < positions[None, :]
-        positions = xp.astype(real @ xp.astype(earlier, x.dtype), xp.int32)
-        count = xp.astype(xp.sum(real, axis=1, keepdims=True), xp.int32)
-    start = scope.carried("start", xp.zeros_like(count))
-    scope.carry("start", start + count)
-    return start + positions
 
 
 def _table_initializer(init: str | Initializer | None, width: int) -> Initializer:

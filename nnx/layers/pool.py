@@ -12,7 +12,7 @@ from nnx.errors import InputError
 from nnx.kernels import pool as kernels
 from nnx.layers.alignment import Aligned, align
 from nnx.layers.base import Backward, Layer, Scope, floating
-from nnx.layers.sequences import blank, item_mask, refuse_stream
+from nnx.layers.sequences import as_steps, blank, refuse_stream
 from nnx.layers.sliding import Padding, Sizes, check_padding, check_sizes, spatial, window_on
 from nnx.validate import refuse
 
@@ -150,7 +150,4 @@ def _as_steps(scope: Scope, x: Array) -> tuple[Array, Array | None]:
             f"expected (rows, ..., channels) with an axis to pool over, got shape "
             f"{tuple(x.shape)}; a single channel needs its own axis: x[..., None]"
         )
-    shape = (x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1])
-    mask = item_mask(scope, x, scope.mask(x))
-    mask = None if mask is None else scope.xp.reshape(mask, shape[:2])
-    return scope.xp.reshape(floating(scope, x), shape), mask
+    return as_steps(scope, floating(scope, x), scope.mask(x))

@@ -60,7 +60,7 @@ class Recurrent(Layer):
 
         def backward(dy: Array) -> Array:
             dh = time_first(blank(scope, dy, mask)) if self.return_sequences else dy
-            dfrom_x, dfrom_h, du = recur_backward(xp, cell, u, first, real, hs, saved, dh)
+            dfrom_x, dfrom_h, du, _ = recur_backward(xp, cell, u, first, real, hs, saved, dh)
             dxs, dw, db = dense_backward(xp, xs, w, dfrom_x)
             scope.add_grad("weight", dw)
             scope.add_grad("recurrent_weight", du)

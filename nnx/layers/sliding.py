@@ -47,10 +47,20 @@ def spatial(scope: Scope, x: Array, axes: int) -> Array:
     return floating(scope, x)
 
 
+def group_width(x: Array, groups: int) -> int:
+    """How many of the channels of `x` are in each group."""
+    if x.shape[-1] % groups:
+        raise InputError(
+            f"cannot split {x.shape[-1]} channels into {groups} groups; "
+            "set groups to a divisor of the channels"
+        )
+    return x.shape[-1] // groups
+
+
 def window_on(x: Array, size: Any, stride: Any, dilation: Any, padding: Any) -> Window:
     """The window that checked settings describe on the input `x`."""
     space: Shape = tuple(x.shape[1:-1])
-    spans = tuple((k - 1) * d + 1 for k, d in zip(size, dilation, strict=True))
+    spans = _spans(size, dilation)
     if padding == "valid":
         padding = [(0, 0)] * len(space)
     elif padding == "causal":
@@ -65,6 +75,32 @@ def window_on(x: Array, size: Any, stride: Any, dilation: Any, padding: Any) -> 
             f"{tuple(x.shape)}; use a smaller window or padding='same', and put channels last"
         )
     return Window(size, stride, dilation, tuple(padding))
+
+
+def transposed_window(
+    x: Array, size: Any, stride: Any, dilation: Any, padding: Any, output_padding: Any
+) -> tuple[Window, Shape]:
+    """The window of the convolution that gives the shape of `x`, and the space that it reads."""
+    margins, space = [], []
+    for axis, span in enumerate(_spans(size, dilation)):
+        if padding == "same":  # a window shorter than its stride leaves a gap at the end
+            before = max(span - stride[axis], 0) // 2
+            after = span - stride[axis] - before
+        else:
+            before, after = (0, 0) if padding == "valid" else padding[axis]
+        after -= output_padding[axis]
+        margins.append((before, after))
+        space.append((x.shape[axis + 1] - 1) * stride[axis] + span - before - after)
+    if min(space) < 1:
+        raise InputError(
+            f"a padding of {padding} does not fit in the output for {tuple(x.shape)}; "
+            "it crops the output of a transposed convolution, so use less"
+        )
+    return Window(size, stride, dilation, tuple(margins)), tuple(space)
+
+
+def _spans(size: Shape, dilation: Shape) -> Shape:
+    return tuple((k - 1) * d + 1 for k, d in zip(size, dilation, strict=True))
 
 
 def _each(value: Any, count: int) -> Sequence[Any]:

@@ -9,11 +9,16 @@ import numpy as np
 
 from nnx.arrays import Array, Namespace, spread
 from nnx.errors import InputError
+from nnx.kernels.losses import one_hot
 from nnx.kernels.sums import sum_rows
+from nnx.losses import auc
 from nnx.losses.base import Loss
 from nnx.losses.moments import Moments, merged, moments, pooled, root_mean_square
 
 Totals = Sequence[Array]
+
+MOST_BINS = 1 << 20
+"""In one total. Every training step adds to them all."""
 
 
 class Scored(NamedTuple):
@@ -44,12 +49,23 @@ class Scored(NamedTuple):
         """The errors, the targets and their weights, each as (items, outputs), losing no digit."""
         xp = self.xp
         output = xp.astype(self.output, self.wide)
-        target = xp.broadcast_to(self.loss.target(xp, output, self.y), output.shape)
-        weights = xp.ones_like(output)
+        # A loss that lists these metrics says by `predict` which values its outputs stand for.
+        values = self.loss.predict(xp, output) if "mae" in self.loss.metrics else output
+        target = xp.broadcast_to(self.loss.target(xp, output, self.y), values.shape)
+        if values.shape != output.shape:
+            # The totals have a place for each output. Repeating all columns changes no score.
+            copies = output.shape[-1] // values.shape[-1]
+            values, target = (xp.concat([x] * copies, axis=-1) for x in (values, target))
+        return self.with_weights(values - target, target)
+
+    def with_weights(self, *arrays: Array) -> Totals:
+        """Arrays of the output's shape, and then their weights, each as (items, outputs)."""
+        xp, output = self.xp, self.output
+        weights = xp.ones_like(output, dtype=self.wide)
         if self.weights is not None:
             weights = weights * spread(xp.astype(self.weights, self.wide), output)
         outputs = output.shape[-1] if output.ndim > 1 else 1
-        return [xp.reshape(x, (-1, outputs)) for x in (output - target, target, weights)]
+        return [xp.reshape(x, (-1, outputs)) for x in (*arrays, weights)]
 
 
 def weighted(xp: Namespace, values: Array, weights: Array | None) -> Array:
@@ -83,6 +99,8 @@ class Metric:
     """How many totals there are."""
     by_output: bool = False
     """Whether each total has a number for each output, or only one."""
+    bins: int = 1
+    """Each of those numbers may be a histogram, with this many."""
     function: Callable[..., Array] | None = None
     """For a custom metric, the user's function."""
 
@@ -95,6 +113,17 @@ def _accuracy(batch: Scored) -> Totals:
     elif xp.isdtype(target.dtype, "real floating"):
         target = xp.round(target)
     return batch.mean_totals(xp.astype(predicted, xp.int32) == xp.astype(target, xp.int32))
+
+
+def _auc(batch: Scored) -> Totals:
+    xp, target = batch.xp, batch.target
+    logits = xp.astype(batch.output, batch.wide)
+    if batch.loss.predict(xp, logits).ndim == logits.ndim:  # each output is a yes or a no
+        positive = target > 0.5
+    else:
+        labels = xp.argmax(target, axis=-1) if target.ndim == logits.ndim else target
+        positive, logits = one_hot(xp, labels, logits.shape[-1]), auc.against_the_rest(xp, logits)
+    return auc.histograms(xp, *batch.with_weights(logits, positive))
 
 
 def _mae(batch: Scored) -> Totals:
@@ -141,10 +170,13 @@ def _r2(totals: Totals) -> float:
 
 NAMED = {
     "accuracy": Metric("accuracy", _accuracy),
+    "auc": Metric("auc", _auc, score=auc.area, by_output=True, bins=auc.BINS),
     "mae": Metric("mae", _mae),
     "rmse": Metric("rmse", _errors, _merge_errors, _rmse, by_output=True),
     "r2": Metric("r2", _errors_and_moments, _merge_errors_and_moments, _r2, 5, by_output=True),
 }
+
+FOR_CLASSES = ("accuracy", "auc")
 
 
 def find_metric(metric: Any) -> Metric:
@@ -182,7 +214,12 @@ class Scoreboard:
         self.size = 2
         self._slices = [[slice(0, 1), slice(1, 2)]]
         for metric in metrics:
-            width = outputs if metric.by_output else 1
+            width = metric.bins * (outputs if metric.by_output else 1)
+            if metric.bins > 1 and width > MOST_BINS:
+                raise InputError(
+                    f"metrics: {metric.name!r} keeps a histogram for each output, and has room for "
+                    f"{MOST_BINS // metric.bins}, not {outputs}; compute it from predict_proba"
+                )
             starts = range(self.size, self.size + metric.count * width, width)
             self._slices.append([slice(start, start + width) for start in starts])
             self.size = starts.stop

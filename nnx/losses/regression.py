@@ -6,6 +6,7 @@ import numpy as np
 
 from nnx.arrays import Array, Namespace, Shape
 from nnx.errors import InputError
+from nnx.kernels import likelihoods
 from nnx.kernels import losses as kernels
 from nnx.losses.base import Loss, aligned
 from nnx.validate import check_number, refuse
@@ -75,3 +76,55 @@ class Quantile(Loss):
                 f"end the model with Dense({len(self.q)})"
             )
         return aligned(y, (*shape[:-1], 1))
+
+
+@dataclass(frozen=True)
+class Gaussian(Loss):
+    """The negative log-likelihood of normal targets, whose spread the model learns too.
+
+    For n targets the model has 2n outputs: the n means, then the logarithms of the n standard
+    deviations. The loss is the mean over the targets, and `predict` gives the means.
+    """
+
+    metrics = MeanSquaredError.metrics
+
+    def forward(self, xp: Namespace, output: Array, target: Array) -> tuple[Array, Array]:
+        count = output.shape[-1] // 2
+        mean, log_std = output[..., :count], output[..., count:]
+        values, dmean, dlog_std = likelihoods.gaussian(xp, mean, log_std, target)
+        return xp.mean(values, axis=-1), xp.concat([dmean, dlog_std], axis=-1) / count
+
+    def check(self, y: np.ndarray, shape: Shape) -> np.ndarray:
+        means = (*shape[:-1], shape[-1] // 2)
+        if len(shape) < 2 or shape[-1] % 2 or means not in (y.shape, (*y.shape, 1)):
+            raise InputError(
+                f"Gaussian: expected a mean and a log deviation for each target, got outputs "
+                f"{shape} for y {y.shape}; give the last layer two units for each column of y"
+            )
+        return aligned(y, means)
+
+    def predict(self, xp: Namespace, output: Array) -> Array:
+        return output[..., : output.shape[-1] // 2]
+
+
+@dataclass(frozen=True)
+class Poisson(Loss):
+    """For counts. Each output is the logarithm of a mean count, which `predict` gives.
+
+    The loss is half the Poisson deviance: the negative log-likelihood, less that of a perfect fit.
+    """
+
+    metrics = MeanSquaredError.metrics
+
+    def forward(self, xp: Namespace, output: Array, target: Array) -> tuple[Array, Array]:
+        return likelihoods.poisson(xp, output, target)
+
+    def check(self, y: np.ndarray, shape: Shape) -> np.ndarray:
+        if y.min() < 0:
+            raise InputError(
+                f"y: a Poisson loss fits counts, which are not negative; got {y.min()}"
+            )
+        return aligned(y, shape)
+
+    def predict(self, xp: Namespace, output: Array) -> Array:
+        return xp.exp(output)

@@ -7,30 +7,15 @@ import numpy as np
 
 from nnx.arrays import Array, Arrays, Namespace, Shape
 from nnx.checkpoint.description import register
-from nnx.errors import InputError
-from nnx.losses.base import Loss, aligned
-from nnx.losses.regression import MeanSquaredError
+from nnx.losses.base import Loss
+from nnx.losses.regression import MeanSquaredError, Poisson
 from nnx.optim.optimizers import SGD, Adam
 
 
 @register
 @dataclass(frozen=True)
-class PoissonDeviance(Loss):
-    """Half the Poisson deviance of counts, for outputs that are the logarithm of the mean."""
-
-    def forward(self, xp: Namespace, output: Array, target: Array) -> tuple[Array, Array]:
-        mean, log_target = xp.exp(output), xp.log(xp.where(target > 0, target, 1.0))
-        return target * (log_target - output) + (mean - target), mean - target
-
-    def check(self, y: np.ndarray, shape: Shape) -> np.ndarray:
-        if y.min() < 0:
-            raise InputError(
-                f"y: loss='poisson' fits counts, which are not negative; got {y.min()}"
-            )
-        return aligned(y, shape)
-
-    def predict(self, xp: Namespace, output: Array) -> Array:
-        return xp.exp(output)
+class PoissonDeviance(Poisson):
+    """`Poisson`, under the name that the estimators' saved models give it."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from nnx.runtime.progress import Scores
 from nnx.training.callbacks import Callback, Model, context_of
 from nnx.validate import check_count, check_flag, check_number
 
-MODES = {"loss": "min", "mae": "min", "rmse": "min", "accuracy": "max", "r2": "max"}
+MODES = {"loss": "min", "mae": "min", "rmse": "min", "accuracy": "max", "auc": "max", "r2": "max"}
 
 WEIGHTS = "weights/"
 """How the names of the best weights begin, in the state of `EarlyStopping`."""

@@ -9,7 +9,7 @@ from nnx.layers.activations import Sigmoid, Softmax
 from nnx.layers.base import Layer
 from nnx.layers.containers import Sequential, Shared
 from nnx.losses.base import Loss
-from nnx.losses.metrics import Metric, find_metric
+from nnx.losses.metrics import FOR_CLASSES, Metric, find_metric
 from nnx.optim.base import Optimizer
 from nnx.optim.penalties import L2
 from nnx.validate import check_kind
@@ -53,7 +53,7 @@ def _read_metrics(given: Sequence[Any], loss: Loss | None) -> tuple[Metric, ...]
     if loss is not None and loss.metrics:
         classifies = "accuracy" in loss.metrics
         for name in given:
-            if isinstance(name, str) and (name == "accuracy") != classifies:
+            if isinstance(name, str) and (name in FOR_CLASSES) != classifies:
                 raise InputError(
                     f"metrics: {name!r} does not suit {type(loss).__name__}; "
                     f"use {list(loss.metrics)} or a function (xp, output, target)"
