@@ -1,4 +1,4 @@
-"""The CNN, LSTM and GPT examples reach published scores, and DistilGPT2 matches its source."""
+"""The CNN, LSTM and GPT examples reach published scores, and pretrained ones their sources."""
 
 import runpy
 from pathlib import Path
@@ -52,3 +52,23 @@ def test_distilgpt2_gives_the_logits_and_the_text_of_transformers():
 
     np.testing.assert_allclose(model([prompt]), logits, rtol=0, atol=1e-3)
     assert prompt + model.generate(prompt, 30, temperature=0).tolist() == text[0].tolist()
+
+
+@pytest.mark.pretrained
+def test_smollm2_gives_the_logits_and_the_text_of_transformers():
+    import torch
+    import transformers
+
+    script = example("smollm2")
+    model, tokenizer = script["load"]()
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        script["REPOSITORY"], dtype=torch.float32
+    ).eval()
+    prompt = tokenizer.encode(script["CHAT"].format("Why do lighthouses flash?")).ids
+    with torch.no_grad():
+        logits = theirs(torch.tensor([prompt])).logits.numpy()
+        text = theirs.generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)
+
+    np.testing.assert_allclose(model([prompt]), logits, rtol=0, atol=1e-3)
+    ids = model.generate(prompt, 20, temperature=0, stop=script["END"], context=script["CONTEXT"])
+    assert prompt + ids.tolist() == text[0].tolist()

@@ -10,6 +10,7 @@ from nnx.backend import Backend
 from nnx.data.convert import numeric, to_host
 from nnx.errors import InputError
 from nnx.losses.base import Loss
+from nnx.losses.metrics import estimates
 
 Classes = tuple[Any, ...]
 
@@ -58,7 +59,7 @@ def usual_targets(loss: Loss, row: Shape, dtype: str) -> Spec:
     shape = (2, *row)
     if has_distributions(loss, np.zeros(shape), shape):
         return Spec(row[:-1], "int64")
-    return Spec(row, dtype)
+    return Spec(estimates(np, loss, np.zeros(shape)).shape[1:], dtype)
 
 
 def counted_items(loss: Loss, y: np.ndarray, shape: Shape) -> np.ndarray | None:

@@ -48,6 +48,7 @@ def area(totals: Sequence[Sequence[float]]) -> float:
 
 def against_the_rest(xp: Namespace, logits: Array) -> Array:
     """logits (..., classes) -> log(p / (1 - p)) of their softmax, even where p rounds to 1."""
+    logits = xp.clip(logits, -1e30, 1e30)  # a class may be ruled out by -inf
     is_top = one_hot(xp, xp.argmax(logits, axis=-1), logits.shape[-1])
     top, others = xp.max(logits, axis=-1, keepdims=True), xp.where(is_top, -math.inf, logits)
     second = xp.max(others, axis=-1, keepdims=True)

@@ -49,8 +49,7 @@ class Scored(NamedTuple):
         """The errors, the targets and their weights, each as (items, outputs), losing no digit."""
         xp = self.xp
         output = xp.astype(self.output, self.wide)
-        # A loss that lists these metrics says by `predict` which values its outputs stand for.
-        values = self.loss.predict(xp, output) if "mae" in self.loss.metrics else output
+        values = estimates(xp, self.loss, output)
         target = xp.broadcast_to(self.loss.target(xp, output, self.y), values.shape)
         if values.shape != output.shape:
             # The totals have a place for each output. Repeating all columns changes no score.
@@ -66,6 +65,11 @@ class Scored(NamedTuple):
             weights = weights * spread(xp.astype(self.weights, self.wide), output)
         outputs = output.shape[-1] if output.ndim > 1 else 1
         return [xp.reshape(x, (-1, outputs)) for x in (*arrays, weights)]
+
+
+def estimates(xp: Namespace, loss: Loss, output: Array) -> Array:
+    """What errors are measured on: the predictions of a loss that lists them, else the output."""
+    return loss.predict(xp, output) if {"mae", "rmse", "r2"} & {*loss.metrics} else output
 
 
 def weighted(xp: Namespace, values: Array, weights: Array | None) -> Array:

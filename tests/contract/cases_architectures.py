@@ -5,6 +5,7 @@ import numpy as np
 import nnx
 from tests.contract.harness import Case
 from tests.contract.torch_architectures import case
+from tests.layers.custom import Decoding
 
 IDS = np.array([[3, 3, 0, 10, 3], [0, 0, 7, 1, 3], [0, 0, 0, 0, 0], [2, 5, 4, 0, 0]])
 PADDED = nnx.Embedding(11, 6, padding_id=0)
@@ -41,4 +42,37 @@ CASES = [
         IDS,
     ),
     case("transformer-block", [nnx.TransformerBlock(3, 7, causal=True)], (2, 5, 9)),
+    case(
+        "conv-transpose",
+        [nnx.ConvTranspose2D(6, (4, 3), 2, (1, (0, 1)), output_padding=(0, 1), groups=2)],
+        (2, 3, 5, 4),
+    ),
+    case(
+        "upsample",
+        [nnx.Upsample2D((2, 3), "linear"), nnx.GroupNorm(2), nnx.Upsample2D()],
+        (2, 3, 2, 6),
+    ),
+    Case(
+        "enlarging-padded",
+        nnx.Sequential(
+            [PADDED, nnx.ConvTranspose1D(3, 3, 2), nnx.Upsample1D(2, "linear"), nnx.LastStep()]
+        ),
+        IDS,
+    ),
+    case("group-norm-padded", [PADDED, nnx.GroupNorm(2), nnx.FirstStep()], IDS),
+    case("last-step", [nnx.RMSNorm(), nnx.LastStep()], (3, 4, 7)),
+    case(
+        "attention-rotary-grouped",
+        [
+            nnx.Embedding(11, 24, padding_id=0),
+            nnx.MultiHeadAttention(4, True, key_heads=2, rotary=True),
+        ],
+        IDS,
+    ),
+    Case(
+        "encoder-decoder",
+        nnx.Sequential([PADDED, Decoding(nnx.TransformerBlock(2, 5, True), nnx.Conv1D(3, 2))]),
+        IDS,
+    ),
+    Case("first-state", nnx.Sequential([PADDED, Decoding(nnx.LSTM(3, True), nnx.GRU(3))]), IDS),
 ]

@@ -31,6 +31,15 @@ def pinball(q):
     return oracle
 
 
+def gaussian(torch, output, y):
+    mean, log_std = output.chunk(2, -1)
+    return -torch.distributions.Normal(mean, log_std.exp()).log_prob(y).mean(-1)
+
+
+def poisson(torch, output, y):
+    return functional("poisson_nll_loss")(torch, output, y) + torch.xlogy(y, y) - y
+
+
 LEVELS = tuple(np.linspace(0.05, 0.95, 19))
 CASES = {
     "labels": (nnx.CrossEntropy(), LABELS, functional("cross_entropy")),
@@ -51,14 +60,20 @@ CASES = {
     "huber": (nnx.Huber(1.5), VALUES, functional("huber_loss", delta=1.5)),
     "quantile": (nnx.Quantile(0.9), VALUES, pinball(0.9)),
     "quantiles": (nnx.Quantile(LEVELS), VALUES[:, :1], pinball(LEVELS)),
+    "gaussian": (nnx.Gaussian(), VALUES[:, :9], gaussian),
+    "poisson": (nnx.Poisson(), np.floor(VALUES**2), poisson),
 }
 for_each = pytest.mark.parametrize(("loss", "y", "oracle"), CASES.values(), ids=CASES)
+
+
+def output_for(loss):
+    return OUTPUT[:, :18] if isinstance(loss, nnx.Gaussian) else OUTPUT
 
 
 @for_each
 @on_every_target_and_dtype
 def test_agrees_with_numpy_and_keeps_the_dtype(loss, y, oracle, target, dtype):
-    output, y = OUTPUT.astype(dtype), y.astype(dtype) if y.dtype.kind == "f" else y
+    output, y = output_for(loss).astype(dtype), y.astype(dtype) if y.dtype.kind == "f" else y
     wide = output.astype(float)
     expected = loss.forward(np, wide, loss.target(np, wide, y))
     for got, wanted in zip(target.call(loss.forward, output, y), expected, strict=True):
@@ -67,8 +82,9 @@ def test_agrees_with_numpy_and_keeps_the_dtype(loss, y, oracle, target, dtype):
 
 @for_each
 def test_gradient_matches_finite_differences(loss, y, oracle):
-    gradient = loss.forward(np, OUTPUT, y)[1]
-    assert_is_gradient(lambda output: loss.forward(np, output, y)[0].sum(), OUTPUT, gradient)
+    at = output_for(loss)
+    gradient = loss.forward(np, at, y)[1]
+    assert_is_gradient(lambda output: loss.forward(np, output, y)[0].sum(), at, gradient)
 
 
 @pytest.mark.torch
@@ -76,10 +92,10 @@ def test_gradient_matches_finite_differences(loss, y, oracle):
 def test_matches_pytorch(loss, y, oracle):
     import torch
 
-    output = torch.tensor(OUTPUT, requires_grad=True)
+    output = torch.tensor(output_for(loss), requires_grad=True)
     expected = oracle(torch, output, torch.tensor(y.astype(np.int64) if y.ndim == 1 else y))
     expected.sum().backward()
-    values, gradient = loss.forward(np, OUTPUT, y)
+    values, gradient = loss.forward(np, output_for(loss), y)
     assert_close(values, expected.detach().numpy(), "float64")
     assert_close(gradient, output.grad.numpy(), "float64")
 

@@ -1,5 +1,7 @@
 """Every optimizer on every target, and whole runs of training against PyTorch."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -79,15 +81,19 @@ def test_schedule_gives_its_factors(target, schedule):
 
 
 @pytest.mark.torch
+@pytest.mark.parametrize("factors", [None, {0: 0.1, "0.bias": 3, "2.bias": 0}], ids=["", "factors"])
 @for_each
 @eager_and_compiled
-def test_25_steps_match_pytorch(optimizer, peer, options, compile):
+def test_25_steps_match_pytorch(optimizer, peer, options, compile, factors):
     import torch
 
     x, y = blobs(5 * 13, "float64")
+    optimizer = replace(optimizer, lr_factors=factors)
     model = classifier(optimizer=optimizer, dtype="float64", compile=compile)
     p = {path: torch.tensor(w, requires_grad=True) for path, w in model.get_weights().items()}
-    theirs, losses = getattr(torch.optim, peer)(p.values(), lr=optimizer.lr, **options), []
+    scales = {"0.weight": 0.1, "0.bias": 3, "2.bias": 0} if factors else {}
+    groups = [{"params": [w], "lr": optimizer.lr * scales.get(path, 1)} for path, w in p.items()]
+    theirs, losses = getattr(torch.optim, peer)(groups, **options), []
     for rows in np.split(np.arange(len(x)), 5) * 5:
         theirs.zero_grad()
         hidden = torch.tanh(torch.tensor(x[rows]) @ p["0.weight"] + p["0.bias"])
@@ -103,3 +109,21 @@ def test_25_steps_match_pytorch(optimizer, peer, options, compile):
     history = model.fit(x, y, epochs=5, batch_size=13, shuffle=False)
     assert_same_weights(model, {path: w.detach().numpy() for path, w in p.items()}, 1e-9)
     np.testing.assert_allclose(history["loss"], np.reshape(losses, (5, 5)).mean(axis=1), 0, 1e-9)
+
+
+def test_rate_factors_are_saved_and_follow_a_new_rate(tmp_path):
+    x, y = blobs(13, "float64")
+    model = classifier(optimizer=nnx.SGD(0.1, lr_factors={"0": 0.25}), dtype="float64")
+    model.save(tmp_path / "model.safetensors")
+    model = nnx.load(tmp_path / "model.safetensors")
+    model.lr = 2.0
+    before, (_, grads) = model.get_weights(), model.gradients(x, y)
+    model.train_step(x, y)
+    rates = {path: 0.5 if path.startswith("0.") else 2.0 for path in before}
+    assert_same_weights(model, {p: w - rates[p] * grads[p] for p, w in before.items()}, 1e-12)
+
+
+@pytest.mark.parametrize("factors", [0.1, "0", {"0": -1}, {"0": "fast"}, {"0": np.nan}, {"7": 1}])
+def test_bad_rate_factors_are_refused(factors):
+    with pytest.raises(nnx.InputError, match="lr_factors"):
+        classifier(optimizer=nnx.SGD(0.1, lr_factors=factors)).train_step(*blobs(13, "float32"))

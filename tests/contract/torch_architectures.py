@@ -51,6 +51,46 @@ def conv(torch, layer, x, p, real):
     return y.movedim(1, -1)
 
 
+def conv_transpose(torch, layer, x, p, real):
+    """PyTorch's whole output, cropped or lengthened afterwards, as its padding is symmetric."""
+    w = p["weight"].unflatten(-1, (layer.groups, -1)).movedim((-2, -3, -1), (0, 1, 2)).flatten(0, 1)
+    function = getattr(torch.nn.functional, f"conv_transpose{layer.axes}d")
+    y = function(
+        x.movedim(-1, 1), w.contiguous(), None, layer.stride, 0, 0, layer.groups, layer.dilation
+    )
+    margins = []
+    for axis, extra in enumerate(layer.output_padding):
+        excess = y.shape[axis + 2] - x.shape[axis + 1] * layer.stride[axis]
+        words = {"valid": (0, 0), "same": (max(excess, 0) // 2, excess - max(excess, 0) // 2)}
+        before, after = words.get(layer.padding) or layer.padding[axis]
+        y = torch.nn.functional.pad(y, [0, 0] * (layer.axes - 1 - axis) + [0, extra + 9])
+        margins = [-before, -after - 9, *margins]
+    return torch.nn.functional.pad(y, margins).movedim(1, -1) + p.get("bias", 0)
+
+
+def upsample(torch, layer, x, p, real):
+    mode = "bilinear" if (layer.mode, layer.axes) == ("linear", 2) else layer.mode
+    size = [n * factor for n, factor in zip(x.shape[1:], layer.size, strict=False)]
+    return torch.nn.functional.interpolate(x.movedim(-1, 1), size, mode=mode).movedim(1, -1)
+
+
+def group_norm(torch, layer, x, p, real):
+    def normalised(rows):
+        y = torch.group_norm(rows.movedim(-1, 1).contiguous(), layer.groups, p["weight"], p["bias"])
+        return y.movedim(1, -1)
+
+    if real is None:
+        return normalised(x)
+    steps = [normalised(row[r][None])[0] for row, r in zip(x, real, strict=True) if r.any()]
+    return torch.zeros_like(x).index_put((real,), torch.cat(steps))
+
+
+def end_step(torch, layer, x, p, real):
+    rows = x if real is None else map(torch.Tensor.__getitem__, x, real)
+    index = 0 if isinstance(layer, nnx.FirstStep) else -1
+    return torch.stack([row[index] if len(row) else row.sum(0) for row in rows])
+
+
 def pool(torch, kind, layer, x, fill):
     x = channels_first(torch, x, layer.padding, layer.size, layer.stride, fill)
     function = getattr(torch.nn.functional, f"{kind}_pool{layer.axes}d")
@@ -112,7 +152,34 @@ def forbidden(torch, layer, x, real):
     return later if layer.causal else None, None if real is None else ~real
 
 
+def general_attention(torch, layer, x, p, real, context=None):
+    """With grouped keys, rotary positions or a context. `real` is the mask of the keys."""
+    width, source = x.shape[2] // layer.heads, x if context is None else context
+
+    def project(name, values):
+        return values @ p[f"{name}.weight"] + p.get(f"{name}.bias", 0)
+
+    def turned(heads):
+        rates = layer.rotary_base ** -(torch.arange(0, width, 2, dtype=x.dtype) / width)
+        angles = places(torch, x, real)[..., None, :, None] * rates
+        pairs = torch.complex(*heads.chunk(2, -1)) * torch.exp(1j * angles)
+        return torch.cat([pairs.real, pairs.imag], -1)
+
+    q, k, v = (
+        project(name, values).unflatten(2, (-1, width)).transpose(1, 2)
+        for name, values in (("query", x), ("key", source), ("value", source))
+    )
+    q, k = (turned(q), turned(k)) if layer.rotary else (q, k)
+    allowed = torch.ones(x.shape[1], source.shape[1], dtype=bool)
+    allowed = allowed.tril() if layer.causal else allowed
+    allowed = allowed if real is None else allowed & real[:, None, None, :]
+    y = torch.nn.functional.scaled_dot_product_attention(q, k, v, allowed, enable_gqa=True)
+    return project("output", y.transpose(1, 2).flatten(2))
+
+
 def attention(torch, layer, x, p, real):
+    if layer.rotary or layer.key_heads:
+        return general_attention(torch, layer, x, p, real)
     module = torch.nn.MultiheadAttention(x.shape[2], layer.heads, bias=layer.bias, batch_first=True)
     later, padding = forbidden(torch, layer, x, real)
     options = {"attn_mask": later, "key_padding_mask": padding, "need_weights": False}
@@ -147,6 +214,13 @@ def sinusoids(torch, layer, x, p, real):
 
 
 ORACLES = {
+    **dict.fromkeys([nnx.ConvTranspose1D, nnx.ConvTranspose2D], conv_transpose),
+    **dict.fromkeys([nnx.Upsample1D, nnx.Upsample2D], upsample),
+    **dict.fromkeys([nnx.FirstStep, nnx.LastStep], end_step),
+    nnx.GroupNorm: group_norm,
+    nnx.RMSNorm: lambda torch, layer, x, p, real: torch.rms_norm(
+        x, x.shape[-1:], p["weight"], 1e-5
+    ),
     **dict.fromkeys([nnx.Conv1D, nnx.Conv2D], conv),
     **dict.fromkeys([nnx.MaxPool1D, nnx.MaxPool2D], max_pool),
     **dict.fromkeys([nnx.AveragePool1D, nnx.AveragePool2D], average_pool),

@@ -18,6 +18,7 @@ NETWORKS = {
     "transformer": [nnx.PositionEmbedding(7), BLOCK, BLOCK],
     "sinusoids": [nnx.SinusoidalPositions(), BLOCK],
     "convolution": [nnx.Conv1D(3, 3, padding="causal", dilation=2), nnx.Conv1D(2, 1)],
+    "rotary": [nnx.RMSNorm(), nnx.TransformerBlock(2, 5, True, key_heads=1, rotary=True)],
     "shared": [SHARED, SHARED],
 }
 
@@ -83,7 +84,7 @@ def test_training_in_pieces_is_truncated_backpropagation():
         assert_close(model.get_weights()[ours], gru.state_dict()[theirs].numpy().T, "float64")
 
 
-@pytest.mark.parametrize("name", ["transformer", "convolution"])
+@pytest.mark.parametrize("name", ["transformer", "convolution", "rotary"])
 def test_a_streams_first_step_trains_as_the_model_does(name):
     options = {"loss": nnx.CrossEntropy(), "optimizer": nnx.SGD(0.5), "compile": False}
     plain, streamed = (model_of([*NETWORKS[name], nnx.Dense(7)], **options) for _ in range(2))

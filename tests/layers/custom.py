@@ -88,6 +88,24 @@ class SometimesResidual(nnx.Layer):
         return x + gate * y, lambda dy: dy + branch_backward(gate * dy)
 
 
+@dataclass(frozen=True)
+class Decoding(nnx.Layer):
+    """Gives `decoder` the input and, as a context or a first state, what `encoder` makes of it."""
+
+    decoder: nnx.Layer
+    encoder: nnx.Layer
+
+    def forward(self, scope, x):
+        encoded, encoder_backward = scope.run("encoder", self.encoder, x)
+        y, decoder_backward = scope.run("decoder", self.decoder, x, encoded)
+
+        def backward(dy):
+            dx, dencoded = decoder_backward(dy)
+            return dx + encoder_backward(dencoded)
+
+        return y, backward
+
+
 def structure_of(layers, *row_shape, dtype="float32", built=None):
     layers = nnx.Sequential(layers).layers
     return analyse(layers, dtype, "float64", row_shape, find_backend("numpy"), built)

@@ -1,5 +1,7 @@
 """Outputs and gradients of randomly configured layers equal PyTorch's, in float64."""
 
+import math
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -102,6 +104,74 @@ def transformers(draw):
     return draw(sequences(layers, heads * draw(up_to(5, 3))))
 
 
+@st.composite
+def transposed_convolutions(draw):
+    axes, groups = draw(up_to(2)), draw(up_to(3))
+    size, stride, dilation = (draw(per_axis(axes, up_to(most))) for most in (4, 4, 3))
+    padding = draw(st.sampled_from(["valid", "same"]) | per_axis(axes, per_axis(2, up_to(3, 0))))
+    layer = (nnx.ConvTranspose1D, nnx.ConvTranspose2D)[axes - 1](
+        groups * draw(up_to(3)),
+        size,
+        stride,
+        padding,
+        output_padding=draw(per_axis(axes, up_to(3, 0))),
+        dilation=dilation,
+        groups=groups,
+        bias=draw(st.booleans()),
+    )
+    least = [1] * axes
+    if not isinstance(padding, str):
+        least = [1 + math.ceil(sum(pads) / s) for pads, s in zip(padding, stride, strict=True)]
+    space = [n + draw(up_to(3, 0)) for n in least]
+    return [layer], (draw(up_to(2)), *space, groups * draw(up_to(3)))
+
+
+@st.composite
+def upsamplings(draw):
+    kind = draw(st.sampled_from([nnx.Upsample1D, nnx.Upsample2D]))
+    layer = kind(draw(per_axis(kind.axes, up_to(4))), draw(st.sampled_from(["nearest", "linear"])))
+    return [layer], draw(per_axis(kind.axes + 2, up_to(4)))
+
+
+@st.composite
+def norms(draw):
+    groups = draw(up_to(3))
+    norm, width = (
+        draw(st.sampled_from([nnx.GroupNorm(groups), nnx.RMSNorm()])),
+        groups * draw(up_to(5, 3)),
+    )
+    if draw(st.booleans()):
+        return [norm], (*draw(st.lists(up_to(4), min_size=1, max_size=3)), width)
+    last = draw(st.sampled_from([[], [nnx.FirstStep()], [nnx.LastStep()]]))
+    return draw(sequences([norm, *last], width))
+
+
+@st.composite
+def grouped_attentions(draw):
+    key_heads = draw(up_to(3))
+    layer = nnx.MultiHeadAttention(
+        key_heads * draw(up_to(3)),
+        draw(st.booleans()),
+        key_heads=key_heads,
+        rotary=draw(st.booleans()),
+        rotary_base=draw(st.sampled_from([10, 1e4])),
+        bias=draw(st.booleans()),
+    )
+    return draw(sequences([layer], layer.heads * 2 * draw(up_to(3))))
+
+
+@settings(max_examples=100)
+@given(transposed_convolutions())
+def test_transposed_convolution(example):
+    check(*example)
+
+
+@settings(max_examples=150)
+@given(upsamplings() | norms() | grouped_attentions())
+def test_upsampling_norms_and_grouped_attention(example):
+    check(*example)
+
+
 @settings(max_examples=150)
 @given(convolutions())
 def test_convolution(example):
@@ -126,8 +196,17 @@ def test_attention(example):
     check(*example)
 
 
-@settings(max_examples=40)
-@given(convolutions() | pools() | recurrences() | transformers())
+@settings(max_examples=70)
+@given(
+    convolutions()
+    | pools()
+    | recurrences()
+    | transformers()
+    | transposed_convolutions()
+    | upsamplings()
+    | norms()
+    | grouped_attentions()
+)
 def test_compiled_code_gives_the_same(example):
     agrees = contract.test_agrees_with_numpy_in_float64_and_keeps_the_dtype
     agrees(case("random", *example), COMPILED, "float64")

@@ -13,6 +13,7 @@ from tests.layers.custom import (
     WRAPPERS,
     Apply,
     Columns,
+    Decoding,
     PReLU,
     SometimesResidual,
     draw,
@@ -123,6 +124,12 @@ class Stacks:
         stride = 1 if keeps_steps else self.one_of(1, 2, 3)
         others = () if keeps_steps else ("valid", ((size - 1, size // 2),))
         conv = self.one_of("same", "causal", *others)
+        if self.rng.random() < 0.25:
+            padding = self.one_of("same", *others)
+            return self.one_of(
+                nnx.ConvTranspose1D(WIDTH, size, stride, padding, dilation=dilation),
+                nnx.Upsample1D(stride, self.one_of("nearest", "linear")),
+            )
         return self.one_of(
             nnx.Conv1D(WIDTH, size, stride, conv, dilation=dilation),
             self.one_of(nnx.MaxPool1D, nnx.AveragePool1D)(
@@ -153,8 +160,16 @@ class Stacks:
         return self.one_of(
             *(nnx.Dense(WIDTH), nnx.Tanh(), nnx.Softmax(), nnx.LayerNorm(eps=0.1), PReLU()),
             *(nnx.BatchNorm(eps=0.1), nnx.Standardize(), nnx.Masking(), Excite()),
-            *(nnx.PositionEmbedding(99), nnx.SinusoidalPositions()),
+            *(nnx.PositionEmbedding(999), nnx.SinusoidalPositions()),
             *(nnx.MultiHeadAttention(2, either), TimeDistributed(nnx.Dense(WIDTH))),
+            *(nnx.RMSNorm(eps=0.1), nnx.GroupNorm(self.one_of(1, 2), eps=0.1)),
+            nnx.MultiHeadAttention(1, either, rotary=True),
+            nnx.TransformerBlock(2, 3, either, key_heads=1),
+            Decoding(
+                nnx.MultiHeadAttention(2),
+                nnx.Dense(3) if self.gaps else nnx.Conv1D(3, 2, 2, "same"),
+            ),
+            Decoding(recurrent(WIDTH, True, reverse=either), nnx.LastStep()),
             *(recurrent(WIDTH, True, reverse=either), nnx.Bidirectional(recurrent(1, True))),
             nnx.Sequential([nnx.Reshape((-1, 2, 1)), nnx.BatchNorm(), nnx.Reshape((-1, 2))]),
         )
@@ -171,7 +186,12 @@ class Stacks:
         )
         last = self.one_of(
             *(nnx.Dense(1), nnx.GlobalAveragePool(), nnx.GlobalMaxPool(), MaskedMean()),
-            *(nnx.Bidirectional(nnx.GRU(1)), nnx.TransformerBlock(1, 2)),
+            *(
+                nnx.Bidirectional(nnx.GRU(1)),
+                nnx.TransformerBlock(1, 2),
+                nnx.FirstStep(),
+                nnx.LastStep(),
+            ),
         )
         first = IdsAndFeatures() if self.rng.random() < 0.2 else first
         return isinstance(first, nnx.Masking), [first, *self.layers(), self.wrapped(last)]
@@ -237,6 +257,9 @@ def test_padding_changes_nothing_in_a_random_stack_or_it_is_refused(seeds):
     [
         lambda *options: nnx.Conv1D(2, 3, *options, dilation=2),
         lambda *options: nnx.Conv1D(2, 4, *options),
+        lambda *options: nnx.ConvTranspose1D(2, 3, *options, output_padding=1),
+        lambda *options: nnx.ConvTranspose1D(2, 2, *options, dilation=2),
+        lambda stride, padding: nnx.Upsample1D(stride, "linear"),
         lambda *options: nnx.MaxPool1D(3, *options),
         lambda *options: nnx.AveragePool1D(4, *options),
     ],

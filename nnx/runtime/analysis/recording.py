@@ -70,6 +70,7 @@ class LayerCall(NamedTuple):
     y: Array
     mask: Array | None
     """Of `y`."""
+    more: tuple[Array, ...] = ()
 
     def __str__(self) -> str:
         return f"layers.{self.path} ({type(self.layer).__name__})"
@@ -166,7 +167,7 @@ class Recorder:
             return make(path, variable)
 
         def observe(scope: Scope, layer: Layer, x: Array, y: Array, backward: Backward) -> Backward:
-            recording.calls.append(LayerCall(scope.path, layer, x, y, scope.mask(y)))
+            recording.calls.append(LayerCall(scope.path, layer, x, y, scope.mask(y), scope.more))
             return backward
 
         shared.observe = observe

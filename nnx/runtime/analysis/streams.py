@@ -27,6 +27,8 @@ def check_streams(longer: Recording, shorter: Recording) -> None:
     for call, other in zip(longer.calls, shorter.calls, strict=False):
         y, has_steps = as_node(call.y), call.y.shape != other.y.shape
         if is_within(call.path, carrying):
+            if not is_within(call.path, tuple({*carrying} - {call.path})):
+                _check_further_arrays(call, other, x)
             axes |= with_reshaped({y: axis_of(y.shape, 1) if has_steps else None})
             if not has_steps:
                 latest.add(without_reshape(y))
@@ -41,6 +43,16 @@ def check_streams(longer: Recording, shorter: Recording) -> None:
                 raise _cannot_stream(call)
         done[0].update(walk([y], done[0]))
         done[1].update(walk([as_node(other.y)], done[1]))
+
+
+def _check_further_arrays(call: LayerCall, other: LayerCall, x: Node) -> None:
+    """One with no steps, such as a first state, must be the same for every piece."""
+    for array, shorter in zip(call.more, other.more, strict=True):
+        if array.shape == shorter.shape and x in walk([as_node(array)]):
+            raise InputError(
+                f"{call}: is given a summary of the sequence, of which streams and generate would "
+                "see only a piece; call the model on whole sequences"
+            )
 
 
 def try_streams(run: Callable[..., Recording], x: np.ndarray, backend: Backend) -> None:
