@@ -51,6 +51,15 @@ def test_streams_run_on_every_backend(target):
     assert_close(got, model_of(layers, 0, compile=False)(IDS), "float32")
 
 
+@pytest.mark.parametrize("padding_id", [None, 0])
+@pytest.mark.parametrize("pick", [nnx.FirstStep(), nnx.LastStep()], ids=repr)
+def test_a_picked_step_is_that_of_all_the_steps_so_far(pick, padding_id):
+    model = model_of([nnx.GRU(4, True), pick, nnx.GroupNorm(1)], padding_id, compile=False)
+    stream = model.stream()
+    for start, stop in [(0, 2), (2, 3), (3, 4), (4, 7)]:
+        assert_close(stream(IDS[:, start:stop]), model(IDS[:, :stop]), "float64")
+
+
 def test_streams_are_separate_and_see_new_weights():
     model = model_of([nnx.LSTM(3)])
     first, second = model.stream(), model.stream()
@@ -118,6 +127,9 @@ def test_a_refused_piece_leaves_the_stream_as_it_was():
         (BLOCK, "pass context="),
         (nnx.Conv1D(2, 3, padding="same"), "padding='causal'"),
         (nnx.GlobalAveragePool(), "whole sequences"),
+        (nnx.ConvTranspose1D(2, 3), "whole sequences"),
+        (nnx.Upsample1D(), "whole sequences"),
+        (nnx.GroupNorm(2), "use LayerNorm"),
         (nnx.Flatten(), "keep the time axis"),
     ],
 )
