@@ -59,7 +59,12 @@ def usual_targets(loss: Loss, row: Shape, dtype: str) -> Spec:
     shape = (2, *row)
     if has_distributions(loss, np.zeros(shape), shape):
         return Spec(row[:-1], "int64")
-    return Spec(estimates(np, loss, np.zeros(shape)).shape[1:], dtype)
+    return Spec(estimated_row(loss, row), dtype)
+
+
+def estimated_row(loss: Loss, row: Shape) -> Shape:
+    """The shape of the values that one row's output stands for, such as a Gaussian's means."""
+    return estimates(np, loss, np.zeros((1, *row))).shape[1:]
 
 
 def counted_items(loss: Loss, y: np.ndarray, shape: Shape) -> np.ndarray | None:

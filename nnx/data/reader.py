@@ -126,7 +126,8 @@ class Reader:
             classes = schema["y"].classes or labels.find_classes(
                 self.loss, y, shape, lambda value: ranks.gather("labels", value)
             )
-            schema = {**schema, "y": Field(y_columns, classes, (*y.shape, 1) == shape)}
+            is_flat = (*y.shape[1:], 1) == labels.estimated_row(self.loss, shape[1:])
+            schema = {**schema, "y": Field(y_columns, classes, is_flat)}
         if x_columns and schema["x"].columns is None:
             schema = {**schema, "x": replace(schema["x"], columns=x_columns)}
         fields = {"x": x, "y": self._targets(y, shape, schema["y"].classes, y_columns)}

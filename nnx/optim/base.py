@@ -119,7 +119,8 @@ def descend(
         grads = {path: grad * scale for path, grad in grads.items()}
     if optimizer.lr_factors is None:
         return _decay_and_update(xp, optimizer, grads, state, params)
-    new_params, new_state = {}, {}
+    new_params: Arrays = {}
+    new_state: Arrays = {}
     for factor, group in _by_factor(dict(optimizer.lr_factors), grads, params).items():
         scaled = state | {"lr": state["lr"] * factor}
         group_params, group_state = _decay_and_update(xp, optimizer, group, scaled, params)

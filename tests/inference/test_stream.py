@@ -98,7 +98,7 @@ def test_a_streams_first_step_trains_as_the_model_does(name):
     options = {"loss": nnx.CrossEntropy(), "optimizer": nnx.SGD(0.5), "compile": False}
     plain, streamed = (model_of([*NETWORKS[name], nnx.Dense(7)], **options) for _ in range(2))
     plain.train_step(IDS[:, :4], IDS[:, 1:5])
-    streamed.stream().train_step(IDS[:, :4], IDS[:, 1:5])
+    streamed.stream(context=7).train_step(IDS[:, :4], IDS[:, 1:5])
     for path, weight in plain.get_weights().items():
         assert_close(streamed.get_weights()[path], weight, "float64", path)
 

@@ -88,6 +88,7 @@ class SometimesResidual(nnx.Layer):
         return x + gate * y, lambda dy: dy + branch_backward(gate * dy)
 
 
+@nnx.register
 @dataclass(frozen=True)
 class Decoding(nnx.Layer):
     """Gives `decoder` the input and, as a context or a first state, what `encoder` makes of it."""

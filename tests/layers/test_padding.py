@@ -163,7 +163,7 @@ class Stacks:
             *(nnx.PositionEmbedding(999), nnx.SinusoidalPositions()),
             *(nnx.MultiHeadAttention(2, either), TimeDistributed(nnx.Dense(WIDTH))),
             *(nnx.RMSNorm(eps=0.1), nnx.GroupNorm(self.one_of(1, 2), eps=0.1)),
-            nnx.MultiHeadAttention(1, either, rotary=True),
+            nnx.Sequential([nnx.MultiHeadAttention(1, either, rotary=True), nnx.Tanh()]),
             nnx.TransformerBlock(2, 3, either, key_heads=1),
             Decoding(
                 nnx.MultiHeadAttention(2),

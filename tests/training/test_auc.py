@@ -64,7 +64,7 @@ def test_batches_add_up_and_early_stopping_watches_it_rise():
     x, y = noisy_logits((2000, 1))
     model = scorer(nnx.BinaryCrossEntropy(), 1, optimizer=nnx.SGD(0.0))
     stop = nnx.EarlyStopping(2, monitor="val_auc")
-    history = model.fit(x, y, epochs=9, batch_size=64, validation=(x, y), callbacks=[stop])
+    history = model.fit(x, y, epochs=9, batch_size=64, validation_data=(x, y), callbacks=[stop])
     assert stop.mode == "max"
     for name in ("auc", "val_auc"):
         assert list(history[name]) == pytest.approx([roc_auc_score(y, x)] * 3, abs=1e-4)
