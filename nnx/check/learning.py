@@ -86,6 +86,8 @@ def overfit(model: Model, x: Any, y: Any, *, rows: int = 8, steps: int = 500) ->
         )
         return Finding("overfit", False, message)
     goal, best = lowest + 0.1 * (blind - lowest), math.inf
+    if sample.model.loss is not None and sample.model.loss.is_density:
+        goal = blind - math.log(10) / 2  # what a tenth of the variance gains
     for rate in RATES:
         where = {"backend": model.backend, "compile": model.network.compile}
         copy = _steady(sample, optimizer=Adam(), **where)

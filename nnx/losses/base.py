@@ -19,6 +19,8 @@ class Loss(ABC):
     """Promises that a row's loss ignores the other rows, where the traced code cannot show it."""
     shift_invariant: ClassVar[bool] = False
     """The same, for a loss that depends only on `output - target`, as scaled targets need."""
+    is_density: ClassVar[bool] = False
+    """Says that the loss is -log of a density, which has no lowest value for a check to aim at."""
 
     @abstractmethod
     def forward(self, xp: Namespace, output: Array, target: Array) -> tuple[Array, Array]:

@@ -68,8 +68,12 @@ class Scored(NamedTuple):
 
 
 def estimates(xp: Namespace, loss: Loss, output: Array) -> Array:
-    """What errors are measured on: the predictions of a loss that lists them, else the output."""
-    return loss.predict(xp, output) if {"mae", "rmse", "r2"} & {*loss.metrics} else output
+    """What errors are measured on: the values that a regression predicts, or else the output."""
+    if loss.class_count(tuple(output.shape)) is not None:
+        return output
+    predicted = loss.predict(xp, output)
+    are_values = predicted.ndim == output.ndim and predicted.dtype == output.dtype
+    return predicted if are_values else output
 
 
 def weighted(xp: Namespace, values: Array, weights: Array | None) -> Array:

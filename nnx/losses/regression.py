@@ -87,6 +87,7 @@ class Gaussian(Loss):
     """
 
     metrics = MeanSquaredError.metrics
+    is_density = True
 
     def forward(self, xp: Namespace, output: Array, target: Array) -> tuple[Array, Array]:
         count = output.shape[-1] // 2

@@ -50,3 +50,11 @@ def test_poisson_learns_the_log_of_the_mean():
 def test_mistakes_are_named(loss, outputs, options, message):
     with pytest.raises(nnx.InputError, match=message):
         nnx.Model([nnx.Dense(outputs)], loss=loss, optimizer=nnx.SGD(), **options).fit(X, X)
+
+
+@pytest.mark.parametrize("hidden", [[nnx.Dense(32), nnx.Tanh()], []], ids=["sound", "linear"])
+def test_the_overfit_check_does_not_ask_a_gaussian_for_deviations_of_zero(hidden):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(8, 4 if hidden else 1)), rng.normal(size=8)
+    model = nnx.Model([*hidden, nnx.Dense(4), nnx.Dense(2)], loss=nnx.Gaussian(), seed=0)
+    assert nnx.check.overfit(model, x, y).passed == bool(hidden)

@@ -134,6 +134,7 @@ STACKS = {
         [nnx.Masking(), nnx.Standardize(), nnx.Bidirectional(nnx.RNN(2, True)), nnx.BatchNorm()],
         True,
     ),
+    "last": (padded_sequences, [nnx.Masking(), nnx.GRU(3, True), nnx.LastStep()], False),
     "tagger": (padded_ids, [EMBEDDING, nnx.SinusoidalPositions(), nnx.LSTM(3, True)], True),
     "attention": (padded_ids, [EMBEDDING, nnx.MultiHeadAttention(2, True), nnx.RNN(3, True)], True),
     "transformer": (
@@ -144,6 +145,16 @@ STACKS = {
             nnx.TransformerBlock(2, 4, dropout=0.1),
             nnx.GlobalAveragePool(),
         ],
+        False,
+    ),
+    "enlarged-images": (
+        images,
+        [nnx.ConvTranspose2D(2, 2), nnx.GroupNorm(2), nnx.Upsample2D(), nnx.GlobalMaxPool()],
+        False,
+    ),
+    "enlarged-sequences": (
+        padded_ids,
+        [EMBEDDING, nnx.ConvTranspose1D(3, 3, 2), nnx.Upsample1D(), nnx.RMSNorm(), nnx.FirstStep()],
         False,
     ),
 }
@@ -171,6 +182,8 @@ TASKS = {
     "absolute": (nnx.MeanAbsoluteError(), 1, values([]), None),
     "huber": (nnx.Huber(0.5), 1, values([1]), None),
     "quantiles": (nnx.Quantile((0.1, 0.9)), 2, values([]), None),
+    "gaussian": (nnx.Gaussian(), 2, values([]), None),
+    "poisson": (nnx.Poisson(), 1, lambda rng, shape: rng.poisson(2, shape), None),
     "yes-or-no": (nnx.BinaryCrossEntropy(), 1, labels([0, 1, 0]), 1),
     "multilabel": (nnx.BinaryCrossEntropy(0.1), 3, one_hot, 1),
     "labels": (nnx.CrossEntropy(label_smoothing=0.1), 3, labels([0, 1, 2]), 2),
@@ -228,6 +241,8 @@ def assert_wrappers_change_nothing(stack, task, seed, compile):
     }
     if task == "quantiles":
         settings["metrics"] = []
+    if task in ("gaussian", "poisson"):
+        settings["standardize_targets"] = False
 
     def train(layers, loss):
         model = nnx.Model(layers, loss=loss, **settings)
