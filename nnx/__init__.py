@@ -3,6 +3,7 @@
 from nnx import check
 from nnx.checkpoint.callback import Checkpoint
 from nnx.checkpoint.description import register, register_built_in
+from nnx.compiler.derivatives.functions import derivative, grad
 from nnx.errors import (
     BackendError,
     CheckpointError,
@@ -14,6 +15,7 @@ from nnx.errors import (
 )
 from nnx.inference.predictor import Predictor
 from nnx.inference.stream import Stream
+from nnx.kernels.slopes import stop_gradient
 from nnx.layers.activations import (
     GELU,
     LeakyReLU,
@@ -33,6 +35,7 @@ from nnx.layers.conv import Conv1D, Conv2D, ConvTranspose1D, ConvTranspose2D
 from nnx.layers.dense import Dense
 from nnx.layers.dropout import Dropout, GaussianNoise
 from nnx.layers.embedding import Embedding, PositionEmbedding, SinusoidalPositions
+from nnx.layers.function import Lambda
 from nnx.layers.initializers import Normal
 from nnx.layers.norms import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from nnx.layers.pool import (
@@ -48,7 +51,7 @@ from nnx.layers.sequences import FirstStep, LastStep, Masking
 from nnx.layers.shapes import Flatten, Reshape
 from nnx.layers.standardize import Standardize
 from nnx.layers.upsample import Upsample1D, Upsample2D
-from nnx.losses.base import Loss
+from nnx.losses.base import Loss, LossFunction
 from nnx.losses.classification import BinaryCrossEntropy, CrossEntropy
 from nnx.losses.regression import (
     Gaussian,
@@ -109,11 +112,13 @@ __all__ = [
     "History",
     "Huber",
     "InputError",
+    "Lambda",
     "LastStep",
     "Layer",
     "LayerNorm",
     "LeakyReLU",
     "Loss",
+    "LossFunction",
     "Masking",
     "MaxPool1D",
     "MaxPool2D",
@@ -157,9 +162,12 @@ __all__ = [
     "Upsample2D",
     "Warmup",
     "check",
+    "derivative",
     "export_onnx",
+    "grad",
     "load",
     "register",
+    "stop_gradient",
 ]
 
 register_built_in(globals()[name] for name in __all__ if name != "Scope")

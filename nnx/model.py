@@ -21,14 +21,14 @@ from nnx.data.reader import Data, Examples, Field, Reader
 from nnx.errors import InputError
 from nnx.export.onnx import write_onnx
 from nnx.inference.generation import Generation, Generator
-from nnx.inference.jacobian import Jacobian
+from nnx.inference.jacobian import jacobian_function
 from nnx.inference.outputs import Finish, Outputs
 from nnx.inference.predictor import Predictor
 from nnx.inference.stream import Sequences, Stream, Streaming
 from nnx.inference.summary import Text, summary
 from nnx.layers.base import Layer, is_within
 from nnx.layers.containers import as_layers
-from nnx.losses.base import Loss
+from nnx.losses.base import Loss, as_loss
 from nnx.optim.base import Optimizer
 from nnx.optim.penalties import L2
 from nnx.runtime.network import Network
@@ -50,12 +50,12 @@ PathLike = str | os.PathLike[str]
 class Model:
     """A network that can be trained, asked for predictions and saved.
 
-    `layers` is a list of layers. `loss` and `optimizer` may be left out for inference. `penalty`
-    adds to the training loss. `metrics` are names or functions to track while training; without
-    them, `evaluate` and validation report those that suit the loss. `classes` lists the labels,
-    which is only needed if they are not 0, 1, 2, ... and the first data lacks some of
-    them. `standardize_targets` trains on targets of mean 0 and variance 1, and still predicts in
-    their own units.
+    `layers` is a list of layers. `loss` is a `Loss` or a function `(xp, output, target)`. It and
+    `optimizer` may be left out for inference. `penalty` adds to the training loss.
+    `metrics` are names or functions to track while training; without them, `evaluate` and
+    validation report those that suit the loss. `classes` lists the labels, which is only needed if
+    they are not 0, 1, 2, ... and the first data lacks some of them. `standardize_targets` trains on
+    targets of mean 0 and variance 1, and still predicts in their own units.
 
     `backend` is a name or an Array API namespace, and further keywords, such as `threads=` or
     `precision=`, are its options. `seed` fixes the first weights, the order of the rows and all
@@ -68,7 +68,7 @@ class Model:
         self,
         layers: Any,
         *,
-        loss: Loss | None = None,
+        loss: Any = None,
         optimizer: Optimizer | None = None,
         penalty: L2 | None = None,
         metrics: Any = None,
@@ -85,6 +85,7 @@ class Model:
         ranks = find_ranks(comm)
         with ranks.together():
             _check_spelling(options)
+            loss = as_loss(loss)
             layers, recipe = as_layers(layers), read_recipe(loss, optimizer, penalty, metrics)
             check_logits(loss, last_if_squashing(layers))
             if standardize_targets and loss is not None and "accuracy" in loss.metrics:
@@ -99,7 +100,7 @@ class Model:
             self.reader = Reader(network, loss, schema)
             self.learner = Learner(network, replace(recipe, group=group), ranks)
             self.fitter = Fitter(self.learner)
-            self._outputs, self._jacobian = Outputs(self.reader), Jacobian(network)
+            self._outputs, self._jacobian = Outputs(self.reader), jacobian_function(network)
             self._streaming = Streaming(network)
             self._generator = Generator(self._streaming)
             self.notes: dict[str, float] = {}
@@ -343,7 +344,7 @@ class Model:
         """
         rows, single = self.reader.row_or_rows(x)
         rows, structure = self.reader.inputs(rows)
-        result = self._jacobian.apply(structure.row_shape, lambda way: way(rows, structure))
+        result = self._jacobian(rows, structure)
         return result[0, ...] if single else result
 
     def _examples(self, call: str, data: Data) -> Examples:

@@ -8,6 +8,7 @@ import numpy as np
 from nnx.arrays import Array
 from nnx.check.findings import Finding, check, verdict
 from nnx.check.sample import Call, rms, sample_of
+from nnx.losses.base import values_and_gradient
 from nnx.model import Model
 
 STEPS = (1e-6, 1e-7, 1e-5, 1e-8)
@@ -49,9 +50,9 @@ def gradients(model: Model, x: Any, y: Any = None, *, tolerance: float = 1e-5) -
     if sample.y is not None and copy.loss is not None:
         loss, xp, at = copy.loss, copy.backend.xp, _jittered(output, rng)
         target = loss.target(xp, at, sample.y)
-        values, gradient = loss.forward(xp, at, target)
+        values, gradient = values_and_gradient(xp, loss, at, target)
         error = _error(
-            lambda v: loss.forward(xp, v, target)[0],
+            lambda v: values_and_gradient(xp, loss, v, target)[0],
             at,
             np.ones_like(values),
             gradient,

@@ -9,6 +9,7 @@ import numpy as np
 from nnx.check.findings import Finding, check
 from nnx.check.sample import Sample, sample_of
 from nnx.errors import DivergenceError
+from nnx.losses.base import values_and_gradient
 from nnx.losses.metrics import weighted
 from nnx.model import Model
 from nnx.optim.optimizers import Adam
@@ -123,7 +124,7 @@ def _best_loss(sample: Sample, tied: bool) -> float:
     stride, heading, lowest = np.ones_like(output), np.zeros_like(output), math.inf
     # Rprop lengthens a stride while its gradient keeps its sign, so it suits targets of any size.
     for _ in range(150):
-        values, gradient = loss.forward(xp, output, batch.target)
+        values, gradient = values_and_gradient(xp, loss, output, batch.target)
         lowest = min(lowest, float(np.sum(weighted(xp, values, weights)) / batch.divisor))
         gradient = weighted(xp, gradient, weights)
         sign = np.sign(gradient.sum(axis=0, keepdims=True) if tied else gradient)

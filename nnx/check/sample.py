@@ -61,7 +61,7 @@ class Call:
         self, x: np.ndarray | None = None, more: Sequence[np.ndarray] = (), **changes: Any
     ) -> tuple[Array, Backward, Pass]:
         """Repeat the call, with other inputs (for the last rows) or other fields of the `Pass`."""
-        changes |= {"declared": Declarations(), "provenance": Provenance()}
+        changes |= {"declared": Declarations(), "provenance": Provenance(), "draws": {}}
         scope = Scope(replace(self.before, grads={}, new_state={}, new_carry={}, **changes))
         x = self.x if x is None else x
         if not more:

@@ -17,6 +17,14 @@ RIGHT_IDENTITY = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1, "floor_di
 
 _loop_depth = ContextVar("loop_depth", default=0)
 
+derivative_depth = ContextVar("derivative_depth", default=0)
+"""How many derivatives are being taken, one inside another."""
+
+
+def nesting() -> int:
+    """How many loops and derivatives, each with its own placeholders, are being traced."""
+    return _loop_depth.get() + derivative_depth.get()
+
 
 @functools.lru_cache(256)
 def dtype_name(dtype: Any) -> str:

@@ -36,6 +36,8 @@ class _Evaluator:
         return RULES[x.op](self, x, *operands)
 
     def dtype(self, x: Node) -> Any:
+        if x.dtype == "int64":  # the default, unless 64-bit types are switched off, as in JAX
+            return self.xp.arange(0, device=self.device).dtype
         return getattr(self.xp, x.dtype)
 
     def constant(self, x: Node) -> Array:
@@ -121,5 +123,6 @@ RULES: dict[str, Callable[..., Any]] = {
     "item": lambda e, x, results: results[x.attr],
     "guard": lambda e, x, a, condition: primitives.guard(e.xp, a, condition),
     "all_reduce": lambda e, x, a: primitives.all_reduce(e.xp, a, x.attr),
+    "collective": lambda e, x, a: x.attr(a),
 }
 """For each operation, `(evaluator, node, *operands' values) -> the node's value`."""

@@ -53,6 +53,10 @@ KINDS: dict[str, Kind] = {
     "item": "control",  # attr: which of a scan's (*carry, *ys)
     "guard": "control",  # (x, a boolean scalar): x, or an IndexError; guards.py removes it
     "all_reduce": "control",  # attr: the process group
+    # These exist only while a derivative is taken. No pass or backend sees them.
+    "sloped": "control",  # (y, *arguments): y; attr: a function for its slope by each argument
+    "tagged": "control",  # (y, *inputs): y, which has a written backward pass; attr: a name
+    "collective": "control",  # attr: a function that sums an outer array over the processes
 }
 
 

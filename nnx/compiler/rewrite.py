@@ -1,9 +1,9 @@
 """Rebuilds a graph by a rule for each node. Passes from graph to graph are written with this."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from nnx.compiler import build
-from nnx.compiler.graph import Graph, Node, interpret
+from nnx.compiler.graph import Graph, Node, interpret, walk
 from nnx.compiler.validator import validate_in_tests
 
 Rule = Callable[[Node], Node]
@@ -21,6 +21,25 @@ def rewrite(graph: Graph, rule: Rule, *, scan_bodies: bool = True) -> Graph:
     body_rule = rule if scan_bodies else _keep
     updates, outputs = _rewrite(graph, (*graph.state, *graph.inputs), rule, body_rule)
     return validate_in_tests(graph._replace(updates=updates, outputs=outputs))
+
+
+def substitute(
+    results: Sequence[Node], replacements: Mapping[Node, Node], rule: Rule | None = None
+) -> tuple[Node, ...]:
+    """`results`, computed from the replacements of some nodes. Any `rule` is as in `rewrite`."""
+    values = dict(replacements)
+    for x in walk(results, stop=replacements):
+        if x in replacements:
+            continue
+        operands = [values[operand] for operand in x.inputs]
+        if x.op != "scan":
+            rebuilt = build.with_operands(x, operands)
+        elif rule is None and tuple(operands) == x.inputs:
+            rebuilt = x
+        else:
+            rebuilt = _rewrite_scan(x, operands, rule or _keep)
+        values[x] = rule(rebuilt) if rule else rebuilt
+    return tuple(values[x] for x in results)
 
 
 def _keep(x: Node) -> Node:

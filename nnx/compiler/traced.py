@@ -2,14 +2,14 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from nnx.arrays import DTYPES, Shape
 from nnx.compiler import build
-from nnx.compiler.graph import Node
+from nnx.compiler.graph import Node, node
 from nnx.errors import TraceError
 
 EAGER_REMEDY = "or pass compile=False to run eagerly"
@@ -70,6 +70,13 @@ class Traced:
 
     def __array_namespace__(self, api_version: str | None = None) -> Any:
         return namespace()
+
+    def nnx_with_slopes(self, slopes: tuple[Any, ...], arguments: Sequence[Any]) -> "Traced":
+        """As `nnx.kernels.slopes.declare_slopes`. Only a derivative's graph records them."""
+        if not build.derivative_depth.get() or self.dtype.kind != "f":
+            return self
+        operands = (build.broadcast(as_node(x, self.dtype), self.shape) for x in arguments)
+        return Traced(node("sloped", (self.node, *operands), self.shape, self.node.dtype, slopes))
 
     def __repr__(self) -> str:
         return f"Traced({self.node.dtype}{list(self.shape)})"

@@ -9,7 +9,7 @@ from nnx.arrays import Array, Shape, Spec
 from nnx.backend import Backend
 from nnx.data.convert import numeric, to_host
 from nnx.errors import InputError
-from nnx.losses.base import Loss
+from nnx.losses.base import Loss, values_and_gradient
 from nnx.losses.metrics import estimates
 
 Classes = tuple[Any, ...]
@@ -50,7 +50,7 @@ def has_distributions(loss: Loss, y: np.ndarray, shape: Shape) -> bool:
         return True
     # Two outputs may be two classes, with one loss for both, or two answers of yes or no.
     halves = np.full((2, *shape[1:]), 0.5)
-    values, _ = loss.forward(np, halves, loss.target(np, halves, halves))
+    values, _ = values_and_gradient(np, loss, halves, loss.target(np, halves, halves))
     return values.ndim < len(shape)
 
 

@@ -1,7 +1,5 @@
 """A trained network inside other programs: quick calls on one row."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,14 +8,12 @@ from nnx.arrays import Array, Shape, Spec
 from nnx.backend import Run
 from nnx.data.reader import Reader, Schema
 from nnx.errors import InputError
-from nnx.inference.jacobian import Jacobian
+from nnx.inference.jacobian import jacobian_function
 from nnx.inference.outputs import RowFunction, raw_outputs
 from nnx.runtime.network import Network
 from nnx.runtime.structure import Structure
 
 Runs = dict[tuple[Shape, np.dtype], Run]
-Choose = Callable[[Shape, Callable[[RowFunction], Array]], Array]
-"""Calls its second argument with the function for rows of that shape."""
 
 
 class Predictor:
@@ -29,7 +25,10 @@ class Predictor:
 
     def __init__(self, network: Network, schema: Schema) -> None:
         self._network, self._reader = network, Reader(network, None, schema)
-        self._outputs, self._jacobian = RowFunction(network, raw_outputs), Jacobian(network)
+        self._outputs, self._jacobian = (
+            RowFunction(network, raw_outputs),
+            jacobian_function(network),
+        )
         self._output_runs: Runs = {}
         self._jacobian_runs: Runs = {}
 
@@ -45,7 +44,7 @@ class Predictor:
         if run and x.flags.c_contiguous:
             y = run(x)[0]
         else:
-            y = self._any_input(x, self._output_runs, lambda _, use: use(self._outputs))
+            y = self._any_input(x, self._output_runs, self._outputs)
         return y if out is None else self._fill(out, y)
 
     def jacobian(self, x: Any) -> Array:
@@ -53,9 +52,9 @@ class Predictor:
         run = self._jacobian_runs.get((x.shape, x.dtype)) if type(x) is np.ndarray else None
         if run and x.flags.c_contiguous:
             return run(x)[0]
-        return self._any_input(x, self._jacobian_runs, self._jacobian.apply)
+        return self._any_input(x, self._jacobian_runs, self._jacobian)
 
-    def _any_input(self, x: Any, runs: Runs, choose: Choose) -> Array:
+    def _any_input(self, x: Any, runs: Runs, function: RowFunction) -> Array:
         """One row on the host gets a run in `runs`, which later calls go straight to."""
         network, built = self._network, self._network.need_built()
         rows, single = self._reader.row_or_rows(x)
@@ -66,8 +65,8 @@ class Predictor:
             on_host = network.backend.name == "numpy" and isinstance(rows, np.ndarray)
             if on_host and rows.shape == (1, *built.row_shape) and rows.dtype.char in "fd":
                 row = np.ascontiguousarray(rows[0] if single else rows)
-                return choose(built.row_shape, partial(_one_row, row, structure, single, runs))
-        y = choose(structure.row_shape, lambda function: function(rows, structure))
+                return _one_row(row, structure, single, runs, function)
+        y = function(rows, structure)
         return y[0, ...] if single else y
 
     def _fill(self, out: np.ndarray, y: Array) -> np.ndarray:

@@ -3,6 +3,7 @@
 import math
 
 from nnx.arrays import Array, Namespace
+from nnx.kernels.slopes import stop_gradient, with_slopes
 from nnx.kernels.special import normal_cdf, normal_pdf
 
 GELU_CUBIC = 0.044715
@@ -14,6 +15,7 @@ def step(xp: Namespace, x: Array) -> Array:
     return xp.where(x > 0, 1.0, relu(xp, x))
 
 
+@with_slopes(lambda xp, y, x: xp.astype(y > 0, y.dtype))
 def relu(xp: Namespace, x: Array) -> Array:
     """max(x, 0). NaN stays NaN."""
     return xp.maximum(x, xp.zeros((), dtype=x.dtype, device=x.device))
@@ -40,6 +42,7 @@ def tanh_backward(xp: Namespace, y: Array, dy: Array) -> Array:
     return dy * (1 - y * y)
 
 
+@with_slopes(lambda xp, y, x: y * (1 - y))
 def sigmoid(xp: Namespace, x: Array) -> Array:
     """1 / (1 + exp(-x)), arranged so that exp never overflows."""
     small = xp.exp(-xp.abs(x))
@@ -85,6 +88,7 @@ def _gelu_gate(xp: Namespace, x: Array) -> Array:
     return sigmoid(xp, x * (GELU_SCALE + GELU_SCALE * GELU_CUBIC * x * x))
 
 
+@with_slopes(lambda xp, y, x: sigmoid(xp, x))
 def softplus(xp: Namespace, x: Array) -> Array:
     """log(1 + exp(x)), arranged so that exp never overflows."""
     return relu(xp, x) + xp.log1p(xp.exp(-xp.abs(x)))
@@ -96,7 +100,7 @@ def softplus_backward(xp: Namespace, x: Array, dy: Array) -> Array:
 
 def softmax(xp: Namespace, x: Array) -> Array:
     """exp(x) / sum(exp(x)) over the last axis. Taking off the maximum prevents overflow."""
-    exps = xp.exp(x - xp.max(x, axis=-1, keepdims=True))
+    exps = xp.exp(x - stop_gradient(xp.max(x, axis=-1, keepdims=True)))
     return exps * (1 / xp.sum(exps, axis=-1, keepdims=True))
 
 

@@ -2,6 +2,7 @@
 
 from nnx.arrays import Array, Namespace
 from nnx.kernels.activations import sigmoid
+from nnx.kernels.slopes import stop_gradient, with_slopes
 
 
 def cross_entropy(xp: Namespace, logits: Array, labels: Array) -> tuple[Array, Array]:
@@ -26,17 +27,22 @@ def one_hot(xp: Namespace, labels: Array, classes: int) -> Array:
 
 
 def _softmax_parts(xp: Namespace, logits: Array) -> tuple[Array, Array, Array]:
-    shifted = logits - xp.max(logits, axis=-1, keepdims=True)  # so that exp cannot overflow
+    largest = stop_gradient(xp.max(logits, axis=-1, keepdims=True))
+    shifted = logits - largest  # so that exp cannot overflow
     exps = xp.exp(shifted)
     total = xp.sum(exps, axis=-1, keepdims=True)
     return shifted, xp.log(total), exps * (1 / total)
 
 
 def binary_cross_entropy(xp: Namespace, logits: Array, target: Array) -> tuple[Array, Array]:
+    return _surprise(xp, logits, target), sigmoid(xp, logits) - target
+
+
+@with_slopes(lambda xp, y, z, t: sigmoid(xp, z) - t, lambda xp, y, z, t: -z)
+def _surprise(xp: Namespace, logits: Array, target: Array) -> Array:
     """-t log sigmoid(z) - (1 - t) log sigmoid(-z), in a form that is exact for any logit z."""
     size, wrong = xp.abs(logits), xp.where(logits < 0, target, 1 - target)
-    values = wrong * xp.where(wrong > 0, size, 0.0) + xp.log1p(xp.exp(-size))
-    return values, sigmoid(xp, logits) - target
+    return wrong * xp.where(wrong > 0, size, 0.0) + xp.log1p(xp.exp(-size))
 
 
 def squared_error(xp: Namespace, output: Array, target: Array) -> tuple[Array, Array]:

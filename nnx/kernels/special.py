@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from nnx.arrays import Array, Namespace
+from nnx.kernels.slopes import with_slopes
 
 # The normal tail is Φ(-a) = exp(-a²/2) t P(t), with t = 4 / (4 + a) and P smooth on (0, 1].
 # These are least-squares fits of P in relative error, at Chebyshev points up to where exp
@@ -41,6 +42,7 @@ def normal_pdf(xp: Namespace, x: Array) -> Array:
     return _bell(xp, x) * (1 / math.sqrt(2 * math.pi))
 
 
+@with_slopes(lambda xp, y, x: normal_pdf(xp, x))
 def normal_cdf(xp: Namespace, x: Array) -> Array:
     """Φ(x). Unlike (1 + erf(x / √2)) / 2, it keeps its relative accuracy far below zero."""
     t = 4 / (4 + xp.abs(x))

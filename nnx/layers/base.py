@@ -3,40 +3,29 @@
 import functools
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
-import numpy as np
-
-from nnx.arrays import Array, Arrays, Namespace, Shape, dtype_name
+from nnx.arrays import Array, Namespace, Shape, dtype_name
+from nnx.compiler import namespace as tracing
+from nnx.compiler.build import nesting
+from nnx.compiler.derivatives.functions import NeedsTrace, can_retrace
 from nnx.errors import InputError, NnxError
-from nnx.layers.declarations import Declarations, Inheritance, Masked, Provenance
+from nnx.kernels import random
+from nnx.layers.declarations import Inheritance, Masked
+from nnx.layers.passes import Backward, Initializer, Pass, Snapshot, Variable
+from nnx.layers.replay import Replay
 
-Backward: TypeAlias = Callable[[Array], Any]
-"""Maps `dy` to `dx` (None for integer inputs), and adds parameter gradients to the scope.
-
-A layer that was given further arrays returns a tuple, with a gradient or None for each array.
-"""
-
-Initializer: TypeAlias = Callable[[np.random.Generator, Shape], np.ndarray]
-
-
-class Variable(NamedTuple):
-    """A variable as a layer asks for it."""
-
-    trainable: bool
-    shape: Shape
-    dtype: str
-    init: Initializer
+__all__ = ["Backward", "Initializer", "Layer", "Pass", "Scope", "Variable"]
 
 
 class Layer(ABC):
     """A frozen dataclass of settings with one method. Its variables live in the scope."""
 
     @abstractmethod
-    def forward(self, scope: "Scope", x: Array) -> tuple[Array, Backward]:
-        """Return the output for the batch `x`, and the backward pass of this call.
+    def forward(self, scope: "Scope", x: Array) -> Array | tuple[Array, Backward]:
+        """Return the output for the batch `x`. The backward pass is derived, unless it is returned.
 
         A layer may take further arrays after `x`, which another layer gives it with `scope.call`.
         """
@@ -45,45 +34,6 @@ class Layer(ABC):
 def is_within(path: str, roots: tuple[str, ...]) -> bool:
     """Whether `path` is one of `roots`, or lies under one."""
     return any(f"{path}.".startswith(f"{root}.") for root in roots)
-
-
-@dataclass
-class Pass:
-    """What the layers share during one pass through a network. Variables are keyed by path."""
-
-    xp: Namespace
-    dtype: Any
-    device: Any
-    params: Arrays
-    state: Arrays
-    training: bool = False
-    key: Array | None = None
-    """Two int32 words, the seed and the step count, from which all random bits are hashed."""
-    first_row: Array | int = 0
-    """The place of this process's first row in the whole batch, so that random bits agree."""
-    sum_over_processes: Callable[[Array], Array] | None = None
-    """Set when a batch is shared between processes; batch statistics go through it."""
-    create: Callable[[str, Variable], Array] | None = None
-    """Makes a missing variable from its path. Set only while a model is being built."""
-    observe: Callable[["Scope", Layer, Array, Array, Backward], Backward] | None = None
-    """Sees each layer's scope, input, output and backward pass, which it may wrap."""
-    carry: Arrays | None = None
-    """In a stream, what layers remember of the steps before this pass."""
-    max_steps: int | None = None
-    """In a stream, the most steps that the layers so far can take, if they have a limit."""
-    frozen: tuple[str, ...] = ()
-    """The paths of layers that are not being trained, and so act as in evaluation."""
-    wide: Any = None
-    """The widest floating-point dtype that the backend has. By default, `dtype`."""
-    provenance: Provenance = field(default_factory=Provenance)
-    declared: Declarations = field(default_factory=Declarations)
-    grads: Arrays = field(default_factory=dict)
-    new_state: Arrays = field(default_factory=dict)
-    new_carry: Arrays = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        if self.wide is None:
-            self.wide = self.dtype
 
 
 @dataclass(eq=False, slots=True)
@@ -96,6 +46,8 @@ class Scope:
     """The values whose masks are known: the input, the outputs of inner layers, and those set."""
     more: tuple[Array, ...] = ()
     """The arrays that the layer was given after its first."""
+    _key: Array | None = None
+    _draws: int = 0
 
     @property
     def xp(self) -> Namespace:
@@ -119,19 +71,32 @@ class Scope:
 
     def run(self, name: str | int, layer: Layer, x: Array, *more: Array) -> tuple[Array, Backward]:
         """As `call`, but with the layer's backward pass, for use in one that is written by hand."""
-        inputs = (x, *more)
-        scope = Scope(self.shared, self._path_of(str(name)), more=more)
-        scope.known += [Masked(value, self.mask(value)) for value in inputs]
-        is_known = not self.shared.declared.has_padding or self._find(x) is not None
-        y, backward = scope._naming_errors(layer, _forward, layer, scope, inputs)
-        output_mask = scope._output_mask(y) if self.shared.declared.has_padding else None
+        shared, inputs = self.shared, (x, *more)
+        if nesting() > shared.nesting:
+            nested = shared.nested()
+            result = Scope(nested, self.path, self.known).run(name, layer, *inputs)
+            shared.draws = nested.draws
+            return result
+        known = [Masked(x, self.mask(x))]
+        for array in more:
+            known.append(Masked(array, self.mask(array)))
+        is_known = not shared.declared.has_padding or self._find(x) is not None
+        scope = Scope(shared, self._path_of(str(name)), known, more)
+        y, backward, is_written = scope._naming_errors(layer, _forward, layer, scope, inputs)
+        output_mask = scope._output_mask(y) if shared.declared.has_padding else None
+        if shared.observe:
+            backward = shared.observe(scope, layer, x, y, backward)
+
+        def checked(dy: Array) -> Any:
+            return scope._naming_errors(layer, _backward, backward, inputs, dy)
+
+        if shared.tag and is_written:
+            y = shared.tag(y, inputs, checked)
         # If `x` is a sequence in another layout, such as (rows × time, features), `y` stays
         # unknown, so that what is computed from it can regain the sequence's mask.
         if is_known or output_mask is not None:
             self.known.append(Masked(y, output_mask))
-        if self.shared.observe:
-            backward = self.shared.observe(scope, layer, x, y, backward)
-        return y, lambda dy: scope._naming_errors(layer, _backward, backward, inputs, dy)
+        return y, checked
 
     def mask(self, x: Array) -> Array | None:
         """(rows, time), False at the padded steps of `x`. None if it is no padded sequence.
@@ -185,7 +150,7 @@ class Scope:
 
     def add_grad(self, name: str, grad: Array) -> None:
         """Add to a parameter's gradient. Adding, not setting, lets a parameter be used twice."""
-        path, grads = self._path_of(name), self.shared.grads
+        path = self._path_of(name)
         if path not in self.shared.params:
             raise InputError(f"add_grad({name!r}) names no parameter; use the name given to param")
         param = self.shared.params[path]
@@ -194,7 +159,7 @@ class Scope:
                 f"the gradient of {name!r} is {grad.dtype} {tuple(grad.shape)}, but the parameter "
                 f"is {param.dtype} {tuple(param.shape)}; sum over the rows and keep the dtype"
             )
-        grads[path] = grads[path] + grad if path in grads else grad
+        self.shared.add_grad(path, grad)
 
     def state(self, name: str, shape: Shape, init: Initializer, dtype: Any = None) -> Array:
         """A variable that is saved with the model but not trained, such as a running mean."""
@@ -204,7 +169,48 @@ class Scope:
 
     def set_state(self, name: str, value: Array) -> None:
         """Replace a `state` variable. Only training steps keep the new value."""
-        self.shared.new_state[self._path_of(name)] = value
+        self.shared.new_state = self.shared.new_state | {self._path_of(name): value}
+
+    def normal(self, shape: Shape) -> Array:
+        """Fresh standard normal numbers in training, and zeros in evaluation.
+
+        The first axis of `shape` is the rows. A seed gives the same numbers on every backend.
+        """
+        if not self.training:
+            return self._full(shape, 0.0)
+        return random.normal(self.xp, self._draw(), tuple(shape), self.dtype, self.shared.first_row)
+
+    def uniform(self, shape: Shape) -> Array:
+        """As `normal`, but from 0 up to 1 in training, and 0.5 in evaluation."""
+        if not self.training:
+            return self._full(shape, 0.5)
+        first_row = self.shared.first_row
+        return random.uniform(self.xp, self._draw(), tuple(shape), self.dtype, first_row)
+
+    def bernoulli(self, shape: Shape, chance: float | Array = 0.5) -> Array:
+        """`uniform(shape) < chance`: booleans that in training are true with that probability."""
+        if isinstance(chance, int | float) and not 0 <= chance <= 1:
+            raise InputError(f"bernoulli: expected a chance from 0 to 1, got {chance}")
+        return self.uniform(shape) < chance
+
+    def random_key(self) -> Array:
+        """The key for `nnx.kernels.random` that belongs to this call and this training step."""
+        shared = self.shared
+        if shared.key is None:
+            raise InputError("only training steps have random numbers; check scope.training first")
+        if self._key is None:
+            earlier = shared.draws.get(self.path, 0)
+            shared.draws = shared.draws | {self.path: earlier + 1}
+            label = f"{self.path} call {earlier}" if earlier else self.path
+            self._key = random.fold(self.xp, shared.key, label)
+        return self._key
+
+    def _draw(self) -> Array:
+        self._draws += 1
+        return random.fold(self.xp, self.random_key(), f"draw {self._draws}")
+
+    def _full(self, shape: Shape, value: float) -> Array:
+        return self.xp.full(tuple(shape), value, dtype=self.dtype, device=self.shared.device)
 
     @property
     def streaming(self) -> bool:
@@ -217,7 +223,7 @@ class Scope:
 
     def carry(self, name: str, value: Array) -> None:
         """Keep `value` for the next pass, if this is a stream. No gradient flows through it."""
-        self.shared.new_carry[self._carry_path(name)] = value
+        self.shared.new_carry = self.shared.new_carry | {self._carry_path(name): value}
         self.shared.declared.carrying.add(self.path)
 
     def _find(self, x: Array) -> Masked | None:
@@ -315,26 +321,60 @@ def floating(scope: Scope, x: Array) -> Array:
     return x if x.dtype == scope.dtype else scope.xp.astype(x, scope.dtype)
 
 
-def _forward(layer: Layer, scope: Scope, inputs: tuple[Array, ...]) -> tuple[Array, Backward]:
-    result = layer.forward(scope, *inputs)
-    if not (isinstance(result, tuple) and len(result) == 2 and callable(result[1])):
+def _forward(layer: Layer, scope: Scope, inputs: Sequence[Array]) -> tuple[Array, Backward, bool]:
+    """The output, the backward pass, and whether the layer wrote that."""
+    shared = scope.shared
+    # A plain tuple, since this runs for every layer of every eager step.
+    before = (
+        shared.key,
+        shared.draws,
+        shared.new_state,
+        shared.new_carry,
+        shared.declared.has_padding,
+        len(shared.provenance.answers),
+    )
+    token = can_retrace.set(shared.xp is not tracing)
+    try:
+        result = layer.forward(scope, *inputs)
+    except NeedsTrace:
+        result = scope.with_mask(*_replay(layer, scope, Snapshot(*before)).forward())
+    finally:
+        can_retrace.reset(token)
+    if isinstance(result, tuple) and len(result) == 2 and callable(result[1]):
+        return result[0], result[1], True
+    if not hasattr(result, "shape"):
         raise InputError(
-            f"forward gave a {type(result).__name__}; return the output and the function "
-            "backward(dy), as in `return 2 * x, lambda dy: 2 * dy`"
+            f"forward gave a {type(result).__name__}; return the output, which is one array, or "
+            "the output and the function backward(dy), as in `return 2 * x, lambda dy: 2 * dy`"
         )
-    return result
+    return result, _replay(layer, scope, Snapshot(*before)).backward, False
+
+
+def _replay(layer: Layer, scope: Scope, before: Snapshot) -> Replay:
+    inputs = scope.known[: 1 + len(scope.more)]
+    return Replay(scope.shared, before, inputs, functools.partial(_call_again, scope.path, layer))
+
+
+def _call_again(path: str, layer: Layer, shared: Pass, inputs: list[Masked]) -> Masked:
+    values, scope = [x for x, _ in inputs], Scope(shared, known=inputs)
+    y = scope.call(path, layer, *values)
+    return Masked(y, scope.mask(y))
 
 
 def _backward(backward: Backward, inputs: tuple[Array, ...], dy: Array) -> Any:
     result = backward(dy)
-    gradients = result if len(inputs) > 1 else (result,)
-    if not isinstance(gradients, tuple) or len(gradients) != len(inputs):
+    if len(inputs) == 1:
+        return _checked_gradient(inputs[0], result)
+    if not isinstance(result, tuple) or len(result) != len(inputs):
         raise InputError(
             f"forward was given {len(inputs)} arrays, so backward must return a tuple with "
             "a gradient, or None, for each of them"
         )
-    for x, dx in zip(inputs, gradients, strict=True):
-        if dx is not None and getattr(dx, "shape", None) != x.shape:  # or it would be broadcast
-            got = tuple(dx.shape) if hasattr(dx, "shape") else f"a {type(dx).__name__}"
-            raise InputError(f"backward gave {got} for the input {tuple(x.shape)}; match its shape")
-    return result
+    return tuple(map(_checked_gradient, inputs, result))
+
+
+def _checked_gradient(x: Array, dx: Any) -> Array | None:
+    if dx is not None and getattr(dx, "shape", None) != x.shape:  # or it would be broadcast
+        got = tuple(dx.shape) if hasattr(dx, "shape") else f"a {type(dx).__name__}"
+        raise InputError(f"backward gave {got} for the input {tuple(x.shape)}; match its shape")
+    return dx

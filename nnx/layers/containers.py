@@ -9,7 +9,6 @@ from typing import Any
 
 from nnx.arrays import Array
 from nnx.errors import InputError
-from nnx.kernels.random import fold
 from nnx.layers.base import Backward, Layer, Scope, floating, joined
 from nnx.layers.sequences import blank
 from nnx.validate import check_choice, refuse
@@ -152,11 +151,12 @@ class Shared(Layer):
         object.__setattr__(self, "layer", as_layer(self.layer))
 
     def forward(self, scope: Scope, x: Array) -> tuple[Array, Backward]:
-        key = scope.shared.key
+        shared = scope.shared
+        key, draws = shared.key, shared.draws
         if key is not None:  # the uses share weights, but not dropout masks
-            scope.shared.key = fold(scope.xp, key, scope.path)
+            shared.key, shared.draws = scope.random_key(), {}
         result = scope.run(f"/{self.name}", self.layer, x)
-        scope.shared.key = key
+        shared.key, shared.draws = key, draws
         return result
 
 

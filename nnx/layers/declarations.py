@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nnx.arrays import Array
 
@@ -55,17 +55,40 @@ class Declarations:
     inheritances: list[Inheritance] = field(default_factory=list)
 
 
+Answer = tuple[str, str, Any]
+"""A method of `Provenance`, the path of the layer that called it, and what it said."""
+
+
 class Provenance:
     """Says where a layer's values come from and go. A model's pass answers from its graph."""
 
+    def __init__(self) -> None:
+        self.answers: list[Answer] = []
+        """Kept for a layer that is traced again, to derive its backward pass."""
+
     def origins(self, path: str, x: Array, candidates: Sequence[Array]) -> Sequence[int]:
         """The places of those `candidates` from which `x` was computed."""
-        return range(len(candidates))
+        origins = self.find_origins(path, x, candidates)
+        self.answers.append(("origins", path, origins))
+        return origins
 
     def is_read(self, path: str, mask: Array) -> bool:
         """Whether any later layer, or the loss, will read a mask that the layer has made."""
-        return True
+        is_read = self.find_is_read(path, mask)
+        self.answers.append(("is_read", path, is_read))
+        return is_read
 
     def exact(self, path: str, x: Array) -> Array:
         """`x`, with any values of the model's input as they were before the cast to its dtype."""
+        exact = self.find_exact(path, x)
+        self.answers.append(("exact", path, None if exact is x else exact))
+        return exact
+
+    def find_origins(self, path: str, x: Array, candidates: Sequence[Array]) -> Sequence[int]:
+        return range(len(candidates))
+
+    def find_is_read(self, path: str, mask: Array) -> bool:
+        return True
+
+    def find_exact(self, path: str, x: Array) -> Array:
         return x

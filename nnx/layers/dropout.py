@@ -3,17 +3,14 @@
 from dataclasses import dataclass
 
 from nnx.arrays import Array
-from nnx.errors import InputError
 from nnx.kernels import random
 from nnx.layers.base import Backward, Layer, Scope, floating
 from nnx.validate import check_number
 
 
 def random_key(scope: Scope) -> Array:
-    """The key for `nnx.kernels.random` that belongs to this layer and this training step."""
-    if scope.shared.key is None:
-        raise InputError("only training steps have random numbers; check scope.training first")
-    return random.fold(scope.xp, scope.shared.key, scope.path)
+    """The key for `nnx.kernels.random` that belongs to this call and this training step."""
+    return scope.random_key()
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from nnx.compiler import build, namespace
 from nnx.compiler.graph import Node, walk
 from nnx.compiler.ops import COMPARISONS
 from nnx.compiler.traced import Traced, as_node
-from nnx.losses.base import Loss
+from nnx.losses.base import Loss, values_and_gradient
 from nnx.losses.metrics import Metric
 from nnx.runtime.structure import keeps_rows_apart
 
@@ -20,7 +20,8 @@ def scores_rows_apart(loss: Loss, metrics: Sequence[Metric], output: Spec, y: Sp
         target = loss.target(xp, output, y)
         results = [function(xp, output, target) for function in functions]
         if not loss.separate_rows:
-            results += [*loss.forward(xp, output, target), loss.counted(xp, output, target)]
+            results += values_and_gradient(xp, loss, output, target)
+            results.append(loss.counted(xp, output, target))
         return tuple(result for result in results if result is not None)
 
     return (loss.separate_rows and not functions) or keeps_rows_apart(scores, [output, y])
@@ -38,7 +39,7 @@ def fits_differences(loss: Loss, output: Spec, y: Spec) -> bool:
         for name, spec in (("output", output), ("target", y))
     )
     try:
-        results = [as_node(x) for x in loss.forward(namespace, outputs, targets)]
+        results = [as_node(x) for x in values_and_gradient(namespace, loss, outputs, targets)]
         predicted = as_node(loss.predict(namespace, outputs))
     except Exception:  # code that only runs eagerly may fail in any way, and proves nothing
         return False

@@ -10,7 +10,7 @@ from nnx.data.feed import gather
 from nnx.errors import InputError
 from nnx.kernels.primitives import all_reduce, take_in_range
 from nnx.layers.base import is_within
-from nnx.losses.base import Loss
+from nnx.losses.base import Loss, values_and_gradient
 from nnx.losses.metrics import Metric, Scoreboard, Scored, weighted
 from nnx.optim.base import descend
 from nnx.runtime import targets
@@ -53,7 +53,7 @@ def batch_loss(
     counted = loss.counted(xp, in_user_units, target)
     if targets.MEAN in variables.state:
         target = xp.astype(targets.scale(xp, variables.state, target), output.y.dtype)
-    values, gradient = loss.forward(xp, output.y, target)
+    values, gradient = values_and_gradient(xp, loss, output.y, target)
     shape = tuple(output.y.shape)
     if tuple(gradient.shape) != shape or tuple(values.shape) not in (shape, shape[:-1] or shape):
         raise InputError(

@@ -15,9 +15,9 @@ EDGES = [0.0, -0.0, 0.5, -0.5, 1, -1, 2.5, -3.5, 1e-30, 90, -120, 1e30, np.inf, 
 
 UNARY = """abs negative positive sign square sqrt reciprocal exp expm1 log log1p log2 log10 tanh
 sin cos tan asin acos atan sinh cosh asinh acosh atanh
-floor ceil trunc round isnan isinf isfinite logical_not"""
+floor ceil trunc round isnan isinf isfinite logical_not real conj"""
 BINARY = """add subtract multiply divide maximum minimum pow atan2 copysign logaddexp equal
-hypot floor_divide remainder
+hypot nextafter floor_divide remainder
 not_equal less less_equal greater greater_equal logical_and logical_or logical_xor"""
 ON_INTEGERS = """add subtract multiply floor_divide remainder maximum minimum bitwise_and bitwise_or
 bitwise_xor bitwise_left_shift bitwise_right_shift less less_equal equal"""
@@ -180,6 +180,14 @@ EXPRESSIONS = {
         x, xp.argmax(y, axis=1)[:, None], axis=1
     ),
     "powers": lambda xp, x, y: [x**2, x**3, abs(x) ** -0.5, 2.0**x, x // 0.7, x % 0.7],
+    "sorting": lambda xp, x, y: [
+        xp.sort(x),
+        xp.sort(xp.log(x), axis=0),
+        xp.argsort(xp.round(xp.log(x)), axis=1, stable=True),
+        xp.argsort(x > 0, stable=True),
+        xp.sort(x[..., :0]),
+    ],
+    "isin": lambda xp, x, y: [xp.isin(xp.round(x), xp.round(y[0, :2, :2]), invert=True)],
     "clip": lambda xp, x, y: xp.clip(x, -0.5, 0.5),
     "empty": lambda xp, x, y: [xp.sum(x[:0], axis=0), x[..., :0] @ y.mT[:, :0], xp.exp(x[:0])],
 }
@@ -188,6 +196,22 @@ EXPRESSIONS = {
 @pytest.mark.parametrize("name", EXPRESSIONS)
 def test_expressions(name):
     assert_matches_eager(EXPRESSIONS[name], X, Y, tolerance=1e-14)
+
+
+def test_a_descending_sort_is_stable():
+    x = np.array([1, 3, 1, np.nan, 3])
+    (order,) = call(lambda xp, x: xp.argsort(x, descending=True), x)
+    assert order.tolist() == [3, 1, 4, 0, 2]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_nextafter_is_exact(dtype):
+    info = np.finfo(dtype)
+    powers = np.ldexp(np.ones((), dtype), np.arange(info.minexp - info.nmant, info.maxexp))
+    x = np.concatenate([powers, powers * info.dtype.type(1.3), np.nextafter(powers, 0), [info.max]])
+    assert_matches_eager(lambda xp, x: [xp.nextafter(x, 0 * x), xp.nextafter(-x, -xp.inf)], x)
+    (up,) = call(lambda xp, x: xp.nextafter(-x, xp.inf), x)
+    np.testing.assert_array_equal(up, np.nextafter(-x, np.inf))
 
 
 def test_a_narrow_index_does_not_overflow():
@@ -205,7 +229,7 @@ def test_a_narrow_index_does_not_overflow():
         (lambda xp, x: x[x > 0], "use xp.take or xp.where"),
         (lambda xp, x: x[:, xp.arange(2)], "use xp.take or xp.where"),
         (lambda xp, x: x.__setitem__(0, 1), "cannot be written to"),
-        (lambda xp, x: xp.sort(x), "xp.sort cannot be compiled"),
+        (lambda xp, x: xp.nonzero(x), "xp.nonzero cannot be compiled"),
     ],
 )
 def test_what_cannot_be_traced_names_a_remedy(function, message):

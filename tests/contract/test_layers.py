@@ -48,6 +48,25 @@ def test_backward_matches_finite_differences(case):
         assert_is_gradient(lambda v, p=path: score(x, {p: v}), value, got[f"grad/{path}"], path)
 
 
+@dataclasses.dataclass(frozen=True)
+class ForwardAlone(nnx.Layer):
+    layer: nnx.Layer
+
+    def forward(self, scope, x):
+        result = self.layer.forward(scope, x)
+        return result[0] if isinstance(result, tuple) else result
+
+
+@for_each([case for case in CASES if case.differentiable])
+def test_the_derived_backward_pass_equals_the_written_one(case):
+    arrays = case.arrays("float64")
+    written = run_layer(case.layer, *arrays, training=case.training)
+    derived = run_layer(ForwardAlone(case.layer), *arrays, training=case.training)
+    assert derived.keys() == written.keys()
+    for name in written:
+        assert_close(derived[name], written[name], "float64", name)
+
+
 @pytest.mark.torch
 @for_each([case for case in CASES if case.oracle])
 def test_matches_pytorch(case):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import nnx
+from nnx.losses.base import values_and_gradient
 from tests.contract.harness import assert_close, assert_is_gradient
 from tests.contract.targets import on_every_target, on_every_target_and_dtype
 
@@ -78,6 +79,26 @@ def test_agrees_with_numpy_and_keeps_the_dtype(loss, y, oracle, target, dtype):
     expected = loss.forward(np, wide, loss.target(np, wide, y))
     for got, wanted in zip(target.call(loss.forward, output, y), expected, strict=True):
         assert_close(got, wanted, dtype)
+
+
+@for_each
+def test_the_derived_gradient_equals_the_written_one(loss, y, oracle):
+    derived = nnx.LossFunction(lambda xp, output, target: loss.forward(xp, output, target)[0])
+    output = np.round(OUTPUT)  # with zeros and ties
+    pairs = zip(
+        values_and_gradient(np, derived, output, y), loss.forward(np, output, y), strict=True
+    )
+    for got, written in pairs:
+        assert_close(got, written, "float64")
+
+
+@on_every_target_and_dtype
+def test_a_function_is_a_loss_on_every_target(target, dtype):
+    loss = nnx.LossFunction(lambda xp, output, y: xp.log(xp.cosh(output - y)))
+    arrays = OUTPUT.astype(dtype), VALUES.astype(dtype)
+    values, gradient = target.call(lambda xp, *a: values_and_gradient(xp, loss, *a), *arrays)
+    assert_close(values, np.log(np.cosh(OUTPUT - VALUES)), dtype)
+    assert_close(gradient, np.tanh(OUTPUT - VALUES), dtype)
 
 
 @for_each

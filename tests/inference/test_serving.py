@@ -202,27 +202,27 @@ class ClipsGradient(nnx.Layer):
 
 
 GATE = nnx.Parallel([nnx.Dense(4), [nnx.Dense(4), nnx.Sigmoid()]], "multiply")
-BODIES = {  # the layers before the last one, the shape of a row, and whether they transpose
-    "dense": ([nnx.Standardize(), nnx.Dense(4), nnx.BatchNorm(), nnx.LeakyReLU()], (3,), True),
-    "norm": ([GATE, nnx.Residual([nnx.LayerNorm(), nnx.GELU()]), nnx.Softmax()], (3,), True),
-    "concat": ([nnx.Parallel([[], nnx.Dense(2), nnx.Tanh()], "concat")], (3,), True),
-    "transformer": ([nnx.TransformerBlock(2, 4, causal=True)], (2, 4), True),
-    "own layer": ([Mixer()], (3,), True),
-    "lstm": ([nnx.LSTM(2)], (3, 2), False),
-    "not linear": ([nnx.Dense(4), ClipsGradient()], (3,), False),
+BODIES = {  # the layers before the last one, and the shape of a row
+    "dense": ([nnx.Standardize(), nnx.Dense(4), nnx.BatchNorm(), nnx.LeakyReLU()], (3,)),
+    "norm": ([GATE, nnx.Residual([nnx.LayerNorm(), nnx.GELU()]), nnx.Softmax()], (3,)),
+    "concat": ([nnx.Parallel([[], nnx.Dense(2), nnx.Tanh()], "concat")], (3,)),
+    "transformer": ([nnx.TransformerBlock(2, 4, causal=True)], (2, 4)),
+    "own layer": ([Mixer()], (3,)),
+    "lstm": ([nnx.LSTM(2)], (3, 2)),
+    "convolution": ([nnx.Conv1D(2, 2, stride=2), nnx.Tanh(), nnx.MaxPool1D(2)], (4, 1)),
+    "not linear": ([nnx.Dense(4), ClipsGradient()], (3,)),
 }
 
 
 @pytest.mark.parametrize(("outputs", "compile"), [(7, True), (2, True), (7, False)])
 @pytest.mark.parametrize("name", BODIES)
 def test_jacobian_from_either_end(name, outputs, compile):
-    layers, shape, transposes = BODIES[name]
+    layers, shape = BODIES[name]
     options = {"dtype": "float64", "input_shape": shape, "seed": 0, "compile": compile}
     model = nnx.Model([*layers, nnx.Dense(outputs)], **options)
     x = np.random.default_rng(1).normal(size=(3, *shape))
     expected = [finite_differences(model, row, 1e-6) for row in x]
     np.testing.assert_allclose(model.jacobian(x), expected, atol=1e-7)
-    assert (not model._jacobian.not_transposable) == (transposes and compile)
     if name in ("dense", "lstm"):
         predictor = model.predictor()
         for row in (x[0].astype("float32"), x[0], x[0]):

@@ -11,6 +11,7 @@ from nnx.compiler.namespace.indexing import *  # noqa: F403
 from nnx.compiler.namespace.manipulation import *  # noqa: F403
 from nnx.compiler.namespace.primitives import *  # noqa: F403
 from nnx.compiler.namespace.reductions import *  # noqa: F403
+from nnx.compiler.namespace.sorting import *  # noqa: F403
 from nnx.compiler.traced import EAGER_REMEDY
 from nnx.errors import TraceError
 

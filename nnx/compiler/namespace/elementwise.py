@@ -8,6 +8,12 @@ import numpy as np
 
 from nnx.compiler import build
 from nnx.compiler.traced import Traced, as_node, common_dtype
+from nnx.kernels.slopes import Slope, declare_slopes, stop_gradient
+
+
+def _slopes(*slopes: Slope) -> Callable[[Callable[..., Traced]], Callable[..., Traced]]:
+    """For a function whose exact or stable form has kinks that the function itself has not."""
+    return lambda function: lambda *args: declare_slopes(function(*args), slopes, args)
 
 
 def _apply(op: str, *nodes: Any) -> Traced:
@@ -125,7 +131,11 @@ def _float_divmod(a: Any, b: Any) -> tuple[Traced, Traced]:
     quotient = round((a - rest) / b)
     rounded_up = (rest != 0) & ((rest < 0) != (b < 0))
     quotient = where(b == 0, a / b, where(rounded_up, quotient - 1, quotient))
-    return quotient, copysign(where(rounded_up, rest + b, rest), b)
+    rest = copysign(where(rounded_up, rest + b, rest), b)
+    return stop_gradient(quotient), declare_slopes(rest, _REMAINDER_SLOPES, (a, b))
+
+
+_REMAINDER_SLOPES = (lambda xp, y, a, b: xp.ones_like(y), lambda xp, y, a, b: -(a // b))
 
 
 def floor_divide(a: Any, b: Any, /) -> Traced:
@@ -168,6 +178,9 @@ def positive(x: Traced, /) -> Traced:
     return x
 
 
+real = conj = positive
+
+
 def square(x: Traced, /) -> Traced:
     return x * x
 
@@ -179,7 +192,7 @@ def reciprocal(x: Traced, /) -> Traced:
 def sign(x: Traced, /) -> Traced:
     if x.dtype.kind == "u":
         return where(x > 0, 1, x)
-    return where(x > 0, 1, where(x < 0, -1, x))
+    return stop_gradient(where(x > 0, 1, where(x < 0, -1, x)))
 
 
 def signbit(x: Traced, /) -> Traced:
@@ -209,6 +222,9 @@ def _as_floats(*operands: Any) -> list[Traced]:
     return [Traced(as_node(x, dtype)) for x in operands]
 
 
+@_slopes(
+    lambda xp, y, a, b: a / where(y == 0, 1.0, y), lambda xp, y, a, b: b / where(y == 0, 1.0, y)
+)
 def hypot(a: Any, b: Any, /) -> Traced:
     a, b = _as_floats(a, b)
     # Squaring only the ratio keeps large and small values in range.
@@ -222,6 +238,7 @@ def _log1p_unless_large(magnitude: Traced, argument: Traced) -> Traced:
     return where(magnitude < 2.0**28, log1p(argument), log(magnitude) + math.log(2))
 
 
+@_slopes(lambda xp, y, x: 1 / hypot(x, 1.0))
 def asinh(x: Traced, /) -> Traced:
     magnitude = abs(*_as_floats(x))
     squared = magnitude * magnitude
@@ -234,12 +251,33 @@ def acosh(x: Traced, /) -> Traced:
     return _log1p_unless_large(x, x - 1 + sqrt(x - 1) * sqrt(x + 1))
 
 
+@_slopes(lambda xp, y, x: 1 / ((1 - x) * (1 + x)))
 def atanh(x: Traced, /) -> Traced:
     magnitude = abs(*_as_floats(x))
     return copysign(0.5 * log1p(2 * magnitude / (1 - magnitude)), x)
 
 
+@_slopes(lambda xp, y, a, b: exp(a - y), lambda xp, y, a, b: exp(b - y))
 def logaddexp(a: Any, b: Any, /) -> Traced:
     a, b = _as_floats(a, b)
     # Equal infinities would make a - b NaN.
     return maximum(a, b) + log1p(exp(where(equal(a, b), 0, -abs(a - b))))
+
+
+@_slopes(lambda xp, y, a: xp.ones_like(y))
+def _successor(x: Traced) -> Traced:
+    """The next float up. Adding a little over half a spacing rounds to it."""
+    info = np.finfo(x.dtype)
+    eps, tiny = float(info.eps), float(info.smallest_normal)
+    is_small = abs(x) < tiny / eps**2  # so that the spacing itself would underflow
+    scaled = where(is_small, x / eps**2, x)
+    moved = scaled + abs(scaled) * (eps / 2 * (1 + eps))
+    moved = where(is_small, moved * eps**2, moved)
+    moved = where(abs(x) < 2 * tiny, x + float(info.smallest_subnormal), moved)
+    return where(x == -math.inf, float(info.min), moved)
+
+
+def nextafter(a: Any, b: Any, /) -> Traced:
+    a, b = _as_floats(a, b)
+    moved = where(a < b, _successor(a), -_successor(-a))
+    return where(isnan(b), math.nan, where(a == b, copysign(a, b), moved))

@@ -117,6 +117,7 @@ class TracedProvenance(Provenance):
     def __init__(
         self, xp: Namespace, given: Array, rounded: Array, wide: str, trace: Callable[..., Answers]
     ) -> None:
+        super().__init__()
         self.xp, self.given, self.rounded, self.wide = xp, given, rounded, wide
         self.trace = trace
         self.questions = Questions()
@@ -126,15 +127,15 @@ class TracedProvenance(Provenance):
         given, rounded = (dtype_name(self.xp, x.dtype) for x in (self.given, self.rounded))
         return np.can_cast(given, rounded)
 
-    def origins(self, path: str, x: Array, candidates: Sequence[Array]) -> Sequence[int]:
+    def find_origins(self, path: str, x: Array, candidates: Sequence[Array]) -> Sequence[int]:
         question = self.questions.next("origins", path)
         return self.trace().origins_of.get(question, range(len(candidates)))
 
-    def is_read(self, path: str, mask: Array) -> bool:
+    def find_is_read(self, path: str, mask: Array) -> bool:
         # Training must act as evaluation will, even if it runs other code.
         return self.questions.next("is_read", path) not in self.trace(training=False).unread
 
-    def exact(self, path: str, x: Array) -> Array:
+    def find_exact(self, path: str, x: Array) -> Array:
         question = self.questions.next("exact", path)
         if x is self.rounded:
             return self.given

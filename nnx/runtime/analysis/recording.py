@@ -43,22 +43,23 @@ class GraphProvenance(Provenance):
     """Answers from the graph that is being traced, and keeps the answers for later passes."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.questions = Questions()
         self.origins_of: dict[Question, list[int]] = {}
         self.wanted_exact: dict[Question, Node] = {}
         self.masks: dict[Question, Node] = {}
 
-    def origins(self, path: str, x: Array, candidates: Sequence[Array]) -> Sequence[int]:
+    def find_origins(self, path: str, x: Array, candidates: Sequence[Array]) -> Sequence[int]:
         places = with_reshaped({as_node(value): place for place, value in enumerate(candidates)})
         origins = sorted({places[n] for n in walk([as_node(x)], stop=places) if n in places})
         self.origins_of[self.questions.next("origins", path)] = origins
         return origins
 
-    def is_read(self, path: str, mask: Array) -> bool:
+    def find_is_read(self, path: str, mask: Array) -> bool:
         self.masks[self.questions.next("is_read", path)] = as_node(mask)
         return True
 
-    def exact(self, path: str, x: Array) -> Array:
+    def find_exact(self, path: str, x: Array) -> Array:
         self.wanted_exact[self.questions.next("exact", path)] = as_node(x)
         return x
 

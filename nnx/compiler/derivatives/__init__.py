@@ -1,0 +1,1 @@
+"""Derivatives of traced functions: forward mode, reverse mode, and stacks of vectors."""

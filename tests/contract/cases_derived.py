@@ -1,0 +1,53 @@
+"""Layers with a forward pass alone."""
+
+from dataclasses import dataclass
+
+import nnx
+from nnx.layers.initializers import Normal
+from tests.contract.cases_basic import affine
+from tests.contract.harness import Case
+
+
+@dataclass(frozen=True)
+class Noisy(nnx.Layer):
+    def forward(self, scope, x):
+        y = scope.call("dense", nnx.Dense(3), x)
+        scale = scope.param("scale", (3,), Normal(1.0))
+        y = y + scale * scope.normal(y.shape) + scope.uniform(y.shape) * y
+        y = scope.call("dropout", nnx.Dropout(0.2), scope.call("dropout", nnx.Dropout(0.2), y))
+        return scope.xp.where(scope.bernoulli(y.shape, 0.7), y, -y)
+
+
+@dataclass(frozen=True)
+class Force(nnx.Layer):
+    """The gradient of a learned energy, and its second derivative along the first column."""
+
+    def forward(self, scope, x):
+        def energy(x):
+            return scope.xp.sin(scope.call("dense", nnx.Dense(3), x))
+
+        return nnx.grad(energy)(x) + nnx.derivative(nnx.derivative(energy, 0), 0)(x)[:, :1]
+
+
+def force(torch, x, p):
+    inner, w = affine(x, p, "dense."), p["dense.weight"]
+    return inner.cos() @ w.T - inner.sin()[:, :1] * w[0, 0] ** 2
+
+
+CASES = [
+    Case(
+        "lambda",
+        nnx.Lambda(lambda xp, x: xp.where(x > 0, xp.sqrt(xp.abs(x)), xp.sort(x, axis=-1))),
+        (5, 7),
+        lambda torch, x, p: torch.where(x > 0, x.abs().sqrt(), x.sort().values),
+    ),
+    Case(
+        "stop-gradient",
+        nnx.Lambda(lambda xp, x: x + nnx.stop_gradient(xp.round(x) - x)),
+        (5, 7),
+        lambda torch, x, p: x + (x.round() - x).detach(),
+        differentiable=False,
+    ),
+    Case("random-draws", Noisy(), (5, 7)),
+    Case("derivatives-in-a-layer", Force(), (5, 4), force),
+]
