@@ -104,7 +104,7 @@ def _twice(step: Step) -> Step:
             raise TraceError(
                 "a custom layer, loss or optimizer does something else on each call, such as "
                 "drawing from np.random or counting in Python, but compiled code would repeat one "
-                "call; use nnx.kernels.random and scope.state, or pass compile=False"
+                "call; use scope.normal, scope.uniform and scope.state, or pass compile=False"
             )
         return first
 
