@@ -123,6 +123,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "item": lambda e, x, results: results[x.attr],
     "guard": lambda e, x, a, condition: primitives.guard(e.xp, a, condition),
     "all_reduce": lambda e, x, a: primitives.all_reduce(e.xp, a, x.attr),
+    "sloped": lambda e, x, y, *arguments: y,
+    "tagged": lambda e, x, y, *inputs: y,
     "collective": lambda e, x, a: x.attr(a),
 }
 """For each operation, `(evaluator, node, *operands' values) -> the node's value`."""

@@ -215,6 +215,10 @@ def _all_reduce(x: Node) -> None:
     _result_is(x, source.shape, source.dtype)
 
 
+def _mark(x: Node) -> None:
+    raise InvalidGraph("it has escaped from the derivative that made it")
+
+
 CHECKS: dict[str, Callable[[Node], None]] = {
     "input": _input,
     "full": _constant,
@@ -235,4 +239,5 @@ CHECKS: dict[str, Callable[[Node], None]] = {
     "item": _item,
     "guard": _guard,
     "all_reduce": _all_reduce,
+    **dict.fromkeys(("sloped", "tagged", "collective"), _mark),
 }

@@ -3,7 +3,7 @@
 import functools
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -72,7 +72,7 @@ class Scope:
     def run(self, name: str | int, layer: Layer, x: Array, *more: Array) -> tuple[Array, Backward]:
         """As `call`, but with the layer's backward pass, for use in one that is written by hand."""
         shared, inputs = self.shared, (x, *more)
-        if nesting() > shared.nesting:
+        if shared.xp is tracing and nesting() > shared.nesting:
             nested = shared.nested()
             result = Scope(nested, self.path, self.known).run(name, layer, *inputs)
             shared.draws = nested.draws
@@ -82,14 +82,15 @@ class Scope:
             known.append(Masked(array, self.mask(array)))
         is_known = not shared.declared.has_padding or self._find(x) is not None
         scope = Scope(shared, self._path_of(str(name)), known, more)
-        y, backward, is_written = scope._naming_errors(layer, _forward, layer, scope, inputs)
+        try:
+            y, backward, is_written = _forward(layer, scope, inputs)
+        except Exception as error:
+            scope._name_error(layer, error)
+            raise
         output_mask = scope._output_mask(y) if shared.declared.has_padding else None
         if shared.observe:
             backward = shared.observe(scope, layer, x, y, backward)
-
-        def checked(dy: Array) -> Any:
-            return scope._naming_errors(layer, _backward, backward, inputs, dy)
-
+        checked = functools.partial(scope._backward, layer, backward, inputs)
         if shared.tag and is_written:
             y = shared.tag(y, inputs, checked)
         # If `x` is a sequence in another layout, such as (rows × time, features), `y` stays
@@ -146,7 +147,7 @@ class Scope:
 
     def param(self, name: str, shape: Shape, init: Initializer) -> Array:
         """A trainable variable. A name that starts with `/` is a full path, which ties weights."""
-        return self._variable(name, shape, init, self.dtype, trainable=True)
+        return self._variable(name, shape, init, self.shared.dtype, trainable=True)
 
     def add_grad(self, name: str, grad: Array) -> None:
         """Add to a parameter's gradient. Adding, not setting, lets a parameter be used twice."""
@@ -258,9 +259,9 @@ class Scope:
         return path
 
     def _path_of(self, name: str) -> str:
-        if name.startswith("/") or not self.path:
-            return name.removeprefix("/")
-        return f"{self.path}.{name}"
+        if self.path and name[:1] != "/":
+            return f"{self.path}.{name}"
+        return name.removeprefix("/")
 
     def _variable(
         self, name: str, shape: Shape, init: Initializer, dtype: Any, trainable: bool
@@ -275,25 +276,33 @@ class Scope:
                 )
             variable = Variable(trainable, tuple(shape), dtype_name(self.xp, dtype), init)
             variables[path] = self.shared.create(path, variable)
-        if tuple(variables[path].shape) != tuple(shape):
+        array = variables[path]
+        if array.shape != tuple(shape):
             raise InputError(
-                f"{name!r} has shape {tuple(variables[path].shape)}, but this input needs "
+                f"{name!r} has shape {tuple(array.shape)}, but this input needs "
                 f"{tuple(shape)}; give the layer inputs as wide as those it was built for"
             )
-        return variables[path]
+        return array
 
-    def _naming_errors(self, layer: Layer, function: Callable[..., Any], *args: Any) -> Any:
+    def _backward(
+        self, layer: Layer, backward: Backward, inputs: Sequence[Array], dy: Array
+    ) -> Any:
         try:
-            return function(*args)
+            if len(inputs) == 1:
+                return _checked_gradient(inputs[0], backward(dy))
+            return _checked_gradients(inputs, backward(dy))
         except Exception as error:
-            if not hasattr(error, "layer_path"):  # the innermost layer is the one at fault
-                error.layer_path = self.path  # type: ignore[attr-defined]
-                where = f"layers.{self.path} ({type(layer).__name__})"
-                if isinstance(error, NnxError):
-                    error.args = (f"{where}: {error}",)
-                else:
-                    error.add_note(f"raised in {where}")
+            self._name_error(layer, error)
             raise
+
+    def _name_error(self, layer: Layer, error: Exception) -> None:
+        if not hasattr(error, "layer_path"):  # the innermost layer is the one at fault
+            error.layer_path = self.path  # type: ignore[attr-defined]
+            where = f"layers.{self.path} ({type(layer).__name__})"
+            if isinstance(error, NnxError):
+                error.args = (f"{where}: {error}",)
+            else:
+                error.add_note(f"raised in {where}")
 
 
 def joined(masks: Iterable[Array | None]) -> Array | None:
@@ -318,7 +327,7 @@ def features(scope: Scope, x: Array) -> Array:
 
 def floating(scope: Scope, x: Array) -> Array:
     """`x` in the model's dtype."""
-    return x if x.dtype == scope.dtype else scope.xp.astype(x, scope.dtype)
+    return x if x.dtype == scope.shared.dtype else scope.xp.astype(x, scope.dtype)
 
 
 def _forward(layer: Layer, scope: Scope, inputs: Sequence[Array]) -> tuple[Array, Backward, bool]:
@@ -361,10 +370,7 @@ def _call_again(path: str, layer: Layer, shared: Pass, inputs: list[Masked]) -> 
     return Masked(y, scope.mask(y))
 
 
-def _backward(backward: Backward, inputs: tuple[Array, ...], dy: Array) -> Any:
-    result = backward(dy)
-    if len(inputs) == 1:
-        return _checked_gradient(inputs[0], result)
+def _checked_gradients(inputs: Sequence[Array], result: Any) -> tuple[Array | None, ...]:
     if not isinstance(result, tuple) or len(result) != len(inputs):
         raise InputError(
             f"forward was given {len(inputs)} arrays, so backward must return a tuple with "

@@ -152,9 +152,10 @@ class Shared(Layer):
 
     def forward(self, scope: Scope, x: Array) -> tuple[Array, Backward]:
         shared = scope.shared
+        # The uses share weights, but not dropout masks.
+        own_key = None if shared.key is None else scope.random_key()
         key, draws = shared.key, shared.draws
-        if key is not None:  # the uses share weights, but not dropout masks
-            shared.key, shared.draws = scope.random_key(), {}
+        shared.key, shared.draws = own_key, {}
         result = scope.run(f"/{self.name}", self.layer, x)
         shared.key, shared.draws = key, draws
         return result

@@ -17,7 +17,7 @@ from nnx.compiler.derivatives.reverse import gradients
 from nnx.compiler.graph import Node, node, walk
 from nnx.compiler.ops import is_float
 from nnx.compiler.traced import Traced, as_node
-from nnx.errors import InputError
+from nnx.errors import InputError, TraceError
 from nnx.kernels.slopes import declare_slopes
 from nnx.layers.declarations import Answer, Declarations, Masked, Provenance
 from nnx.layers.passes import Backward, Pass, Snapshot
@@ -36,7 +36,7 @@ class Replay:
     def backward(self, dy: Array) -> Any:
         """As a written backward pass. Inner layers that have one of those use it."""
         with InnerTrace(self.shared.xp) as inner:
-            traced = _TracedCall(self, inner)
+            traced = self._trace(inner)
             y, params = as_node(traced.output.value), traced.params.lifted
             _check_closed(y, inner)
             inputs = [as_node(x) for x, _ in traced.inputs]
@@ -56,7 +56,7 @@ class Replay:
         """The output from the graph, for an eager pass in which the layer takes a derivative."""
         shared = self.shared
         with InnerTrace(shared.xp) as inner:
-            traced = _TracedCall(self, inner)
+            traced = self._trace(inner)
             after = traced.shared
             changes = [*after.new_state.values(), *after.new_carry.values()]
             y, mask, *values = inner.results([*traced.output, *changes])
@@ -64,6 +64,20 @@ class Replay:
         shared.new_carry = dict(zip(after.new_carry, values[len(after.new_state) :], strict=True))
         shared.draws, shared.max_steps = after.draws, after.max_steps
         return Masked(y, mask)
+
+    def _trace(self, inner: InnerTrace) -> "_TracedCall":
+        """Compiling checks that a step repeats itself. An eager pass must check this call."""
+        if self.shared.xp is tracing:
+            return _TracedCall(self, inner)
+        first = _TracedCall(self, inner)
+        inner.arrays.clear()  # so that the placeholders get the same names again
+        second = _TracedCall(self, inner)
+        if as_node(first.output.value) is not as_node(second.output.value):
+            raise TraceError(
+                "does something else on each call, such as drawing from np.random, so its "
+                "gradient cannot be derived; use scope.normal, scope.uniform and scope.state"
+            )
+        return second
 
 
 class _Lifted(UserDict):

@@ -78,7 +78,9 @@ class LossFunction(Loss):
             raise refuse(self, "function", "a function (xp, output, target)")
 
     def forward(self, xp: Namespace, output: Array, target: Array) -> Array:
-        return self.function(xp, output, target)
+        values = self.function(xp, output, target)
+        is_column = getattr(values, "shape", None) == (*output.shape[:-1], 1) != output.shape
+        return values[..., 0] if is_column else values
 
     def check(self, y: np.ndarray, shape: Shape) -> np.ndarray:
         if len(shape) > 1 and y.shape == shape[:-1]:

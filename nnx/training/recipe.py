@@ -8,7 +8,7 @@ from nnx.errors import InputError
 from nnx.layers.activations import Sigmoid, Softmax
 from nnx.layers.base import Layer
 from nnx.layers.containers import Sequential, Shared
-from nnx.losses.base import Loss
+from nnx.losses.base import Loss, LossFunction
 from nnx.losses.metrics import FOR_CLASSES, Metric, find_metric
 from nnx.optim.base import Optimizer
 from nnx.optim.penalties import L2
@@ -50,6 +50,11 @@ def _read_metrics(given: Sequence[Any], loss: Loss | None) -> tuple[Metric, ...]
     names = [metric.name for metric in metrics]
     if len({"loss", *names}) <= len(names):
         raise InputError(f"metrics: got the names {names}; give each its own, and none 'loss'")
+    if isinstance(loss, LossFunction) and ("accuracy" in given or "auc" in given):
+        raise InputError(
+            "metrics: a function as the loss does not say which class an output predicts; "
+            "give the metric as a function too, or subclass nnx.Loss and write predict"
+        )
     if loss is not None and loss.metrics:
         classifies = "accuracy" in loss.metrics
         for name in given:

@@ -159,7 +159,9 @@ def test_functions_match_jax_at_zeros_and_ties(name):
 @on_every_target_but_jax
 def test_every_target_gives_the_same_derivatives_and_order(target):
     def f(xp, x):
-        return looped(xp, x) + xp.sum(xp.sort(x, axis=0) * x)
+        return looped(xp, x) + xp.sum(
+            xp.sort(x, axis=0) * xp.astype(xp.argsort(x, stable=True), x.dtype)
+        )
 
     derived, x = three_orders(f, "rf", DIRECTIONS), POINT.astype("float32")
     np.testing.assert_allclose(target.call(derived, x), derived(np, POINT), rtol=1e-4)

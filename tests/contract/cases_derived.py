@@ -8,6 +8,7 @@ from tests.contract.cases_basic import affine
 from tests.contract.harness import Case
 
 
+@nnx.register
 @dataclass(frozen=True)
 class Noisy(nnx.Layer):
     def forward(self, scope, x):
@@ -18,6 +19,7 @@ class Noisy(nnx.Layer):
         return scope.xp.where(scope.bernoulli(y.shape, 0.7), y, -y)
 
 
+@nnx.register
 @dataclass(frozen=True)
 class Force(nnx.Layer):
     """The gradient of a learned energy, and its second derivative along the first column."""
@@ -29,6 +31,16 @@ class Force(nnx.Layer):
         return nnx.grad(energy)(x) + nnx.derivative(nnx.derivative(energy, 0), 0)(x)[:, :1]
 
 
+@nnx.register
+def root_or_sorted(xp, x):
+    return xp.where(x > 0, xp.sqrt(xp.abs(x)), xp.sort(x, axis=-1))
+
+
+@nnx.register
+def straight_through(xp, x):
+    return x + nnx.stop_gradient(xp.round(x) - x)
+
+
 def force(torch, x, p):
     inner, w = affine(x, p, "dense."), p["dense.weight"]
     return inner.cos() @ w.T - inner.sin()[:, :1] * w[0, 0] ** 2
@@ -37,13 +49,13 @@ def force(torch, x, p):
 CASES = [
     Case(
         "lambda",
-        nnx.Lambda(lambda xp, x: xp.where(x > 0, xp.sqrt(xp.abs(x)), xp.sort(x, axis=-1))),
+        nnx.Lambda(root_or_sorted),
         (5, 7),
         lambda torch, x, p: torch.where(x > 0, x.abs().sqrt(), x.sort().values),
     ),
     Case(
         "stop-gradient",
-        nnx.Lambda(lambda xp, x: x + nnx.stop_gradient(xp.round(x) - x)),
+        nnx.Lambda(straight_through),
         (5, 7),
         lambda torch, x, p: x + (x.round() - x).detach(),
         differentiable=False,

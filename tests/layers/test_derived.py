@@ -149,6 +149,12 @@ def test_code_that_needs_values_predicts_but_has_no_derived_gradient():
         model.fit(X, Y)
 
 
+def test_a_draw_from_numpy_is_refused_since_the_gradient_would_see_another():
+    noise = nnx.Lambda(lambda xp, x: x * RNG.normal(size=x.shape))
+    with pytest.raises(nnx.TraceError, match="does something else on each call"):
+        make([nnx.Dense(4), noise], compile=False).fit(X, Y)
+
+
 def test_each_draw_is_fresh_and_a_first_dropout_mask_is_as_it_was():
     @dataclass(frozen=True)
     class Draws(nnx.Layer):
@@ -203,6 +209,18 @@ def test_a_function_as_the_loss_trains_as_the_built_in_one(compile):
 def test_mistaken_losses_are_named(loss, message):
     with pytest.raises(nnx.InputError, match=message):
         make([nnx.Dense(4)], loss).fit(X, Y)
+
+
+def test_a_function_may_take_other_targets_than_outputs_but_predicts_no_class():
+    def gaussian(xp, output, y):
+        return (output[:, :1] - y) ** 2 * xp.exp(-output[:, 1:]) + output[:, 1:]
+
+    model = make([nnx.Dense(2)], gaussian)
+    assert model.evaluate(X, Y[:, 0])["loss"] == pytest.approx(
+        gaussian(np, model(X), Y[:, :1]).mean()
+    )
+    with pytest.raises(nnx.InputError, match="does not say which class"):
+        make([nnx.Dense(2)], gaussian, metrics=["accuracy"])
 
 
 def swish(xp, x):

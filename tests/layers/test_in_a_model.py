@@ -57,11 +57,11 @@ class Written(nnx.Layer):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: 2 * x, r"layers\.1 \(Written\): .*return the output and the function"),
+        (lambda x: (x, x), r"layers\.1 \(Written\): .*the output and the function"),
         (lambda x: (x, lambda dy: dy[:, :1]), r"layers\.1 \(Written\): backward gave \(4, 1\)"),
         (lambda x: (x, lambda dy: None), r"\['0.weight', '0.bias'\] got no gradient"),
     ],
-    ids=["no backward", "broadcast", "no return"],
+    ids=["two arrays", "broadcast", "no return"],
 )
 def test_the_usual_slips_in_a_custom_layer_are_refused(function, message, compile):
     layers = [nnx.Dense(3), Written(function), nnx.Dense(1)]

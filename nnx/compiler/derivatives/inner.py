@@ -60,7 +60,7 @@ class InnerTrace:
             rule = _without_mark if self.depth == 0 else None  # an outer derivative needs them
             arrays = [Traced(x) for x in substitute(nodes, given, rule)]
         else:
-            graph = Graph((), tuple(self.arrays), (), substitute(nodes, {}, _without_mark))
+            graph = Graph((), tuple(self.arrays), (), tuple(nodes))
             with np.errstate(all="ignore"):  # a branch that is not taken may hold anything
                 _, arrays = evaluate(self.xp, graph, (), list(self.arrays.values()))
         remaining = iter(arrays)

@@ -39,7 +39,8 @@ def np_arity(name):
 
 
 def test_every_operation_of_inference_has_a_rule():
-    assert set(ops.KINDS) - {*RULES, *TENSOR_RULES} == {"input", "all_reduce"}
+    inside_derivatives = {"sloped", "tagged", "collective"}
+    assert set(ops.KINDS) - {*RULES, *TENSOR_RULES} == {"input", "all_reduce", *inside_derivatives}
 
 
 @pytest.mark.parametrize(
