@@ -220,6 +220,15 @@ def test_the_branch_that_is_not_taken_sends_no_nan(name):
         assert_close(derived(np, x), [1 / 2, -1 / 4, 1 / 4])
 
 
+def test_nor_does_a_branch_whose_higher_derivatives_alone_are_infinite():
+    def f(xp, x):
+        return xp.sum(xp.where(x > 0, x**1.5, 0.0))
+
+    for modes in MODES:
+        derived = three_orders(f, modes, np.ones((3, 2)))
+        assert_close(derived(np, np.array([0.0, 1.0])), [1.5, 0.75, -0.375])
+
+
 def test_the_branch_that_is_taken_keeps_its_infinity():
     slope = nnx.grad(lambda x: tracing.where(x >= 0, tracing.sqrt(x), 0.0))([-1.0, 0.0])
     assert slope.tolist() == [0, math.inf]

@@ -52,8 +52,8 @@ def test_backward_matches_finite_differences(case):
 class ForwardAlone(nnx.Layer):
     layer: nnx.Layer
 
-    def forward(self, scope, x):
-        result = self.layer.forward(scope, x)
+    def forward(self, scope, x, *more):
+        result = self.layer.forward(scope, x, *more)
         return result[0] if isinstance(result, tuple) else result
 
 

@@ -84,7 +84,7 @@ def test_agrees_with_numpy_and_keeps_the_dtype(loss, y, oracle, target, dtype):
 @for_each
 def test_the_derived_gradient_equals_the_written_one(loss, y, oracle):
     derived = nnx.LossFunction(lambda xp, output, target: loss.forward(xp, output, target)[0])
-    output = np.round(OUTPUT)  # with zeros and ties
+    output = np.round(output_for(loss))  # with zeros and ties
     pairs = zip(
         values_and_gradient(np, derived, output, y), loss.forward(np, output, y), strict=True
     )

@@ -89,6 +89,26 @@ def test_the_two_kinds_nest_either_way(compile):
     np.testing.assert_allclose(derived.jacobian(X), written.jacobian(X))
 
 
+@pytest.mark.parametrize(
+    ("layer", "shapes"),
+    [
+        (nnx.MultiHeadAttention(2), [(2, 3, 4), (2, 5, 3)]),
+        (nnx.LSTM(3), [(2, 5, 4), (2, 3), (2, 3)]),
+    ],
+    ids=["context", "first state"],
+)
+def test_further_arrays_get_the_written_gradients(layer, shapes):
+    def gradients(layer):
+        rng = np.random.default_rng(0)
+        shared = Pass(np, np.float64, "cpu", {}, {}, create=lambda _, v: rng.normal(size=v.shape))
+        scope, (x, *more) = Scope(shared), (rng.normal(size=shape) for shape in shapes)
+        y, backward = scope.run(0, layer, x, *more)
+        return [*backward(rng.normal(size=y.shape)), *map(shared.grads.get, shared.params)]
+
+    for derived, written in zip(gradients(ForwardAlone(layer)), gradients(layer), strict=True):
+        np.testing.assert_allclose(derived, written, atol=1e-11)
+
+
 def test_a_dense_network_compiles_to_the_kernels_of_the_built_in_layers():
     layers = [nnx.Dense(8), nnx.Tanh(), nnx.Dense(4)]
     derived, written = (make(each, input_shape=4) for each in (map(ForwardAlone, layers), layers))

@@ -9,7 +9,7 @@ from nnx.arrays import Array, Namespace
 from nnx.compiler import build
 from nnx.compiler import namespace as tracing
 from nnx.compiler.derivatives.inner import InnerTrace, check_floats, or_zeros, run_body
-from nnx.compiler.derivatives.slopes import has_slopes, slope, varying_operands
+from nnx.compiler.derivatives.slopes import finite_unless, has_slopes, slope, varying_operands
 from nnx.compiler.graph import Node, dependents
 from nnx.compiler.ops import is_float
 from nnx.compiler.traced import Traced, as_node
@@ -50,7 +50,7 @@ def _tangents(results: Sequence[Node], given: Mapping[Node, Traced]) -> dict[Nod
 def _tangent(x: Node, moving: dict[int, Any]) -> Any:
     """`moving` has the tangents of the operands, by their places."""
     if has_slopes(x):
-        total = reduce(add, (tangent * slope(x, i) for i, tangent in moving.items()))
+        total = reduce(add, (_term(x, i, tangent) for i, tangent in moving.items()))
         return tracing.sum(total, axis=x.attr) if x.kind == "reduce" else total
     if x.op == "matmul":
         a, b = map(Traced, x.inputs)
@@ -67,6 +67,14 @@ def _tangent(x: Node, moving: dict[int, Any]) -> Any:
         for i, operand in enumerate(x.inputs)
     ]
     return Traced(build.with_operands(x, operands))
+
+
+def _term(x: Node, i: int, tangent: Traced) -> Traced:
+    factor = slope(x, i)
+    if x.op == "multiply" and x.inputs[i].op == "where":
+        # Reverse mode multiplies a branch's finite slope by 0, and its tangent may be infinite.
+        tangent = finite_unless(factor != 0, tangent)
+    return tangent * factor
 
 
 def _scan(x: Node, moving: dict[int, Traced]) -> list[Traced]:

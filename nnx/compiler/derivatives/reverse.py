@@ -1,7 +1,6 @@
 """Reverse mode: the gradients of the arguments, given those of the results."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 from operator import add
@@ -10,7 +9,7 @@ from typing import Any, Literal
 from nnx.arrays import Array, Namespace, Shape
 from nnx.compiler import build, namespace
 from nnx.compiler.derivatives.inner import InnerTrace, check_floats, or_zeros, run_body
-from nnx.compiler.derivatives.slopes import has_slopes, slope, varying_operands
+from nnx.compiler.derivatives.slopes import finite_unless, has_slopes, slope, varying_operands
 from nnx.compiler.graph import Node, walk
 from nnx.compiler.ops import is_float
 from nnx.compiler.traced import Traced, as_node
@@ -105,24 +104,14 @@ def _term(x: Node, i: int, dy: Array, in_branch: bool) -> Array:
     if has_slopes(x):
         dy, factor = xp.expand_dims(dy, x.attr) if x.kind == "reduce" else dy, slope(x, i)
         if in_branch and x.op not in CHOICES:
-            factor = _finite_unless(dy != 0, factor)
+            factor = finite_unless(dy != 0, factor)
         return dy * factor
     if x.op == "matmul":
         other = Traced(x.inputs[1 - i])
         if in_branch and any(node.op in PARTIAL for node in walk([other.node])):
-            other = _finite_unless(xp.any(dy != 0, axis=-1 if i == 1 else -2, keepdims=True), other)
+            other = finite_unless(xp.any(dy != 0, axis=-1 if i == 1 else -2, keepdims=True), other)
         return dy @ other.mT if i == 0 else other.mT @ dy
     return TRANSPOSES[x.op](x, i, dy)
-
-
-def _finite_unless(used: Array, factor: Array) -> Array:
-    """A branch that is not taken has gradient 0, which a factor of NaN or infinity would spoil.
-
-    Finite factors stay, since a gradient that merely happens to be 0 still has a derivative.
-    """
-    if factor.node.op == "full" and math.isfinite(factor.node.value):
-        return factor
-    return xp.where(used | xp.isfinite(factor), factor, 0.0)
 
 
 def _where(x: Node, i: int, dy: Array) -> Array:

@@ -92,6 +92,16 @@ def slope(x: Node, i: int) -> Array:
     return is_extreme / xp.sum(is_extreme, axis=x.attr, keepdims=True)
 
 
+def finite_unless(used: Array, factor: Array) -> Array:
+    """A branch that is not taken has gradient 0, which a factor of NaN or infinity would spoil.
+
+    Finite factors stay, since a gradient that merely happens to be 0 still has a derivative.
+    """
+    if factor.node.op == "full" and math.isfinite(factor.node.value):
+        return factor
+    return xp.where(used | xp.isfinite(factor), factor, 0.0)
+
+
 def _product_of_others(x: Array) -> Array:
     """Along each row of a matrix. It goes by halves, since dividing the product fails at zeros."""
     count = x.shape[1]
