@@ -3,6 +3,7 @@
 from nnx import check
 from nnx.checkpoint.callback import Checkpoint
 from nnx.checkpoint.description import register, register_built_in
+from nnx.compiler.derivatives.functions import derivative, grad
 from nnx.errors import (
     BackendError,
     CheckpointError,
@@ -12,6 +13,7 @@ from nnx.errors import (
     RankError,
     TraceError,
 )
+from nnx.kernels.slopes import stop_gradient
 from nnx.layers.activations import (
     GELU,
     LeakyReLU,
@@ -27,12 +29,13 @@ from nnx.layers.attention import MultiHeadAttention, TransformerBlock
 from nnx.layers.augment import RandomFlip, RandomShift
 from nnx.layers.base import Layer, Scope
 from nnx.layers.containers import Parallel, Residual, Sequential, Shared
-from nnx.layers.conv import Conv1D, Conv2D
+from nnx.layers.conv import Conv1D, Conv2D, ConvTranspose1D, ConvTranspose2D
 from nnx.layers.dense import Dense
 from nnx.layers.dropout import Dropout, GaussianNoise
 from nnx.layers.embedding import Embedding, PositionEmbedding, SinusoidalPositions
+from nnx.layers.function import Lambda
 from nnx.layers.initializers import Normal
-from nnx.layers.norms import BatchNorm, LayerNorm
+from nnx.layers.norms import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from nnx.layers.pool import (
     AveragePool1D,
     AveragePool2D,
@@ -42,12 +45,20 @@ from nnx.layers.pool import (
     MaxPool2D,
 )
 from nnx.layers.recurrent import GRU, LSTM, RNN, Bidirectional
-from nnx.layers.sequences import Masking
+from nnx.layers.sequences import FirstStep, LastStep, Masking
 from nnx.layers.shapes import Flatten, Reshape
 from nnx.layers.standardize import Standardize
-from nnx.losses.base import Loss
+from nnx.layers.upsample import Upsample1D, Upsample2D
+from nnx.losses.base import Loss, LossFunction
 from nnx.losses.classification import BinaryCrossEntropy, CrossEntropy
-from nnx.losses.regression import Huber, MeanAbsoluteError, MeanSquaredError, Quantile
+from nnx.losses.regression import (
+    Gaussian,
+    Huber,
+    MeanAbsoluteError,
+    MeanSquaredError,
+    Poisson,
+    Quantile,
+)
 from nnx.model import Model, Predictor, Stream, export_onnx, load
 from nnx.optim.base import Optimizer
 from nnx.optim.optimizers import SGD, Adam, AdamW, RMSprop
@@ -80,6 +91,8 @@ __all__ = [
     "CheckpointError",
     "Conv1D",
     "Conv2D",
+    "ConvTranspose1D",
+    "ConvTranspose2D",
     "Cosine",
     "CrossEntropy",
     "Dense",
@@ -87,17 +100,23 @@ __all__ = [
     "Dropout",
     "EarlyStopping",
     "Embedding",
+    "FirstStep",
     "Flatten",
+    "Gaussian",
     "GaussianNoise",
     "GlobalAveragePool",
     "GlobalMaxPool",
+    "GroupNorm",
     "History",
     "Huber",
     "InputError",
+    "Lambda",
+    "LastStep",
     "Layer",
     "LayerNorm",
     "LeakyReLU",
     "Loss",
+    "LossFunction",
     "Masking",
     "MaxPool1D",
     "MaxPool2D",
@@ -109,9 +128,11 @@ __all__ = [
     "Normal",
     "Optimizer",
     "Parallel",
+    "Poisson",
     "PositionEmbedding",
     "Predictor",
     "Quantile",
+    "RMSNorm",
     "RMSprop",
     "RandomFlip",
     "RandomShift",
@@ -135,11 +156,16 @@ __all__ = [
     "Tanh",
     "TraceError",
     "TransformerBlock",
+    "Upsample1D",
+    "Upsample2D",
     "Warmup",
     "check",
+    "derivative",
     "export_onnx",
+    "grad",
     "load",
     "register",
+    "stop_gradient",
 ]
 
 register_built_in(globals()[name] for name in __all__ if name != "Scope")

@@ -9,6 +9,7 @@ import numpy as np
 from nnx.check.findings import Finding, check
 from nnx.check.sample import Sample, sample_of
 from nnx.errors import DivergenceError
+from nnx.losses.base import values_and_gradient
 from nnx.losses.metrics import weighted
 from nnx.model import Model
 from nnx.optim.optimizers import Adam
@@ -86,6 +87,8 @@ def overfit(model: Model, x: Any, y: Any, *, rows: int = 8, steps: int = 500) ->
         )
         return Finding("overfit", False, message)
     goal, best = lowest + 0.1 * (blind - lowest), math.inf
+    if sample.model.loss is not None and sample.model.loss.is_density:
+        goal = blind - math.log(10) / 2  # what a tenth of the variance gains
     for rate in RATES:
         where = {"backend": model.backend, "compile": model.network.compile}
         copy = _steady(sample, optimizer=Adam(), **where)
@@ -121,7 +124,7 @@ def _best_loss(sample: Sample, tied: bool) -> float:
     stride, heading, lowest = np.ones_like(output), np.zeros_like(output), math.inf
     # Rprop lengthens a stride while its gradient keeps its sign, so it suits targets of any size.
     for _ in range(150):
-        values, gradient = loss.forward(xp, output, batch.target)
+        values, gradient = values_and_gradient(xp, loss, output, batch.target)
         lowest = min(lowest, float(np.sum(weighted(xp, values, weights)) / batch.divisor))
         gradient = weighted(xp, gradient, weights)
         sign = np.sign(gradient.sum(axis=0, keepdims=True) if tied else gradient)

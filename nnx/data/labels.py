@@ -9,7 +9,8 @@ from nnx.arrays import Array, Shape, Spec
 from nnx.backend import Backend
 from nnx.data.convert import numeric, to_host
 from nnx.errors import InputError
-from nnx.losses.base import Loss
+from nnx.losses.base import Loss, values_and_gradient
+from nnx.losses.metrics import estimates
 
 Classes = tuple[Any, ...]
 
@@ -50,7 +51,7 @@ def has_distributions(loss: Loss, y: np.ndarray, shape: Shape) -> bool:
     # Two outputs may be two classes, with one loss for both, or two answers of yes or no.
     # Only the shape of the loss's values is read.
     rows = np.full((2, *shape[1:]), 0.5)
-    values, _ = loss.forward(np, rows, loss.target(np, rows, rows))
+    values, _ = values_and_gradient(np, loss, rows, loss.target(np, rows, rows))
     return values.ndim < len(shape)
 
 
@@ -59,7 +60,12 @@ def usual_targets(loss: Loss, row: Shape, dtype: str) -> Spec:
     shape = (2, *row)
     if has_distributions(loss, np.zeros(shape), shape):
         return Spec(row[:-1], "int64")
-    return Spec(row, dtype)
+    return Spec(estimated_row(loss, row), dtype)
+
+
+def estimated_row(loss: Loss, row: Shape) -> Shape:
+    """The shape of the values that one row's output stands for, such as a Gaussian's means."""
+    return estimates(np, loss, np.zeros((1, *row))).shape[1:]
 
 
 def counted_items(loss: Loss, y: np.ndarray, shape: Shape) -> np.ndarray | None:

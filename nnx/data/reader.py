@@ -123,7 +123,8 @@ class Reader:
         shape, mask = (len(y), *structure.output_shape), self._mask(x, structure)
         if schema["y"].flat is None:
             classes = schema["y"].classes or self._find_classes(y, shape, mask, ranks, trains)
-            schema = {**schema, "y": Field(y_columns, classes, (*y.shape, 1) == shape)}
+            is_flat = (*y.shape[1:], 1) == labels.estimated_row(self.loss, shape[1:])
+            schema = {**schema, "y": Field(y_columns, classes, is_flat)}
         if mask is not None and y.shape[: mask.ndim] == mask.shape:
             y = _without_padding(self.loss, y, shape, mask, schema["y"].classes)
         if x_columns and schema["x"].columns is None:

@@ -9,11 +9,16 @@ import numpy as np
 
 from nnx.arrays import Array, Namespace, spread
 from nnx.errors import InputError
+from nnx.kernels.losses import one_hot
 from nnx.kernels.sums import sum_rows
+from nnx.losses import auc
 from nnx.losses.base import Loss
 from nnx.losses.moments import Moments, is_constant, merged, moments, pooled, root_mean_square
 
 Totals = Sequence[Array]
+
+MOST_BINS = 1 << 20
+"""In one total. Every training step adds to them all."""
 
 
 class Scored(NamedTuple):
@@ -49,13 +54,34 @@ class Scored(NamedTuple):
         """The errors, the targets and their weights, each as (items, outputs), losing no digit."""
         xp = self.xp
         output = xp.astype(self.output, self.wide)
-        target = xp.broadcast_to(self.loss.target(xp, output, self.y), output.shape)
-        errors, weights = output - target, xp.ones_like(output)
+        values = estimates(xp, self.loss, output)
+        target = xp.broadcast_to(self.loss.target(xp, output, self.y), values.shape)
+        if values.shape != output.shape:
+            # The totals have a place for each output. Repeating all columns changes no score.
+            copies = output.shape[-1] // values.shape[-1]
+            values, target = (xp.concat([x] * copies, axis=-1) for x in (values, target))
+        errors, target, weights = self.with_weights(values - target, target)
+        if self.weights is not None:
+            errors = xp.where(weights > 0, errors, 0.0)
+        return [errors, target, weights]
+
+    def with_weights(self, *arrays: Array) -> Totals:
+        """Arrays of the output's shape, and then their weights, each as (items, outputs)."""
+        xp, output = self.xp, self.output
+        weights = xp.ones_like(output, dtype=self.wide)
         if self.weights is not None:
             weights = weights * spread(xp.astype(self.weights, self.wide), output)
-            errors = xp.where(weights > 0, errors, 0.0)
         outputs = output.shape[-1] if output.ndim > 1 else 1
-        return [xp.reshape(x, (-1, outputs)) for x in (errors, target, weights)]
+        return [xp.reshape(x, (-1, outputs)) for x in (*arrays, weights)]
+
+
+def estimates(xp: Namespace, loss: Loss, output: Array) -> Array:
+    """What errors are measured on: the values that a regression predicts, or else the output."""
+    if loss.class_count(tuple(output.shape)) is not None:
+        return output
+    predicted = loss.predict(xp, output)
+    are_values = predicted.ndim == output.ndim and predicted.dtype == output.dtype
+    return predicted if are_values else output
 
 
 def weighted(xp: Namespace, values: Array, weights: Array | None) -> Array:
@@ -89,6 +115,8 @@ class Metric:
     """How many totals there are."""
     by_output: bool = False
     """Whether each total has a number for each output, or only one."""
+    bins: int = 1
+    """Each of those numbers may be a histogram, with this many."""
     function: Callable[..., Array] | None = None
     """For a custom metric, the user's function."""
 
@@ -106,6 +134,17 @@ def _accuracy(batch: Scored) -> Totals:
     elif xp.isdtype(target.dtype, "real floating"):
         target = xp.round(target)
     return batch.mean_totals(xp.astype(predicted, xp.int32) == xp.astype(target, xp.int32))
+
+
+def _auc(batch: Scored) -> Totals:
+    xp, target = batch.xp, batch.target
+    logits = xp.astype(batch.output, batch.wide)
+    if batch.loss.predict(xp, logits).ndim == logits.ndim:  # each output is a yes or a no
+        positive = target > 0.5
+    else:
+        labels = xp.argmax(target, axis=-1) if target.ndim == logits.ndim else target
+        positive, logits = one_hot(xp, labels, logits.shape[-1]), auc.against_the_rest(xp, logits)
+    return auc.histograms(xp, *batch.with_weights(logits, positive))
 
 
 def _mae(batch: Scored) -> Totals:
@@ -151,10 +190,13 @@ def _r2(totals: Totals) -> float:
 
 NAMED = {
     "accuracy": Metric("accuracy", _accuracy),
+    "auc": Metric("auc", _auc, score=auc.area, by_output=True, bins=auc.BINS),
     "mae": Metric("mae", _mae),
     "rmse": Metric("rmse", _errors, _merge_errors, _rmse, by_output=True),
     "r2": Metric("r2", _errors_and_moments, _merge_errors_and_moments, _r2, 5, by_output=True),
 }
+
+FOR_CLASSES = ("accuracy", "auc")
 
 
 def find_metric(metric: Any) -> Metric:
@@ -192,7 +234,12 @@ class TotalsLayout:
         self.size = 2
         self._slices = [[slice(0, 1), slice(1, 2)]]
         for metric in metrics:
-            width = outputs if metric.by_output else 1
+            width = metric.bins * (outputs if metric.by_output else 1)
+            if metric.bins > 1 and width > MOST_BINS:
+                raise InputError(
+                    f"metrics: {metric.name!r} keeps a histogram for each output, and has room for "
+                    f"{MOST_BINS // metric.bins}, not {outputs}; compute it from predict_proba"
+                )
             starts = range(self.size, self.size + metric.count * width, width)
             self._slices.append([slice(start, start + width) for start in starts])
             self.size = starts.stop

@@ -116,7 +116,7 @@ def _twice(step: Step, impure_layer: Callable[[], str | None]) -> Step:
             raise TraceError(
                 f"{part} does something else on each call, such as drawing from np.random or "
                 "counting in Python, but compiled code would repeat one call; "
-                "use nnx.kernels.random and scope.state, or pass compile=False"
+                "use scope.normal, scope.uniform and scope.state, or pass compile=False"
             )
         return first
 

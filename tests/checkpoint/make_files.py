@@ -59,6 +59,17 @@ MODELS = {
          nnx.Dense(1)],
         nnx.MeanAbsoluteError(), nnx.SGD(0.1), IDS, VALUES,
     ),
+    "decoder": (
+        [nnx.ConvTranspose2D(4, 3, 2, "same"), nnx.GroupNorm(2), nnx.Upsample2D(2, "linear"),
+         nnx.GlobalAveragePool(), nnx.Dense(2)],
+        nnx.Gaussian(), nnx.SGD(0.01, lr_factors={"0": 0.1}), IMAGES, VALUES,
+    ),
+    "rotary": (
+        [nnx.Embedding(5, 8, padding_id=0), nnx.ConvTranspose1D(8, 3, 2), nnx.Upsample1D(),
+         nnx.RMSNorm(), nnx.MultiHeadAttention(2, True, key_heads=1, rotary=True),
+         nnx.Parallel([nnx.FirstStep(), nnx.LastStep()]), nnx.Dense(1)],
+        nnx.Poisson(), nnx.SGD(0.01), IDS, IDS[:, 0],
+    ),
 }
 # fmt: on
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import nnx
+from nnx.losses.base import values_and_gradient
 from tests.contract.harness import assert_close, assert_is_gradient
 from tests.contract.targets import on_every_target, on_every_target_and_dtype
 
@@ -31,6 +32,15 @@ def pinball(q):
     return oracle
 
 
+def gaussian(torch, output, y):
+    mean, log_std = output.chunk(2, -1)
+    return -torch.distributions.Normal(mean, log_std.exp()).log_prob(y).mean(-1)
+
+
+def poisson(torch, output, y):
+    return functional("poisson_nll_loss")(torch, output, y) + torch.xlogy(y, y) - y
+
+
 LEVELS = tuple(np.linspace(0.05, 0.95, 19))
 CASES = {
     "labels": (nnx.CrossEntropy(), LABELS, functional("cross_entropy")),
@@ -51,14 +61,20 @@ CASES = {
     "huber": (nnx.Huber(1.5), VALUES, functional("huber_loss", delta=1.5)),
     "quantile": (nnx.Quantile(0.9), VALUES, pinball(0.9)),
     "quantiles": (nnx.Quantile(LEVELS), VALUES[:, :1], pinball(LEVELS)),
+    "gaussian": (nnx.Gaussian(), VALUES[:, :9], gaussian),
+    "poisson": (nnx.Poisson(), np.floor(VALUES**2), poisson),
 }
 for_each = pytest.mark.parametrize(("loss", "y", "oracle"), CASES.values(), ids=CASES)
+
+
+def output_for(loss):
+    return OUTPUT[:, :18] if isinstance(loss, nnx.Gaussian) else OUTPUT
 
 
 @for_each
 @on_every_target_and_dtype
 def test_agrees_with_numpy_and_keeps_the_dtype(loss, y, oracle, target, dtype):
-    output, y = OUTPUT.astype(dtype), y.astype(dtype) if y.dtype.kind == "f" else y
+    output, y = output_for(loss).astype(dtype), y.astype(dtype) if y.dtype.kind == "f" else y
     wide = output.astype(float)
     expected = loss.forward(np, wide, loss.target(np, wide, y))
     for got, wanted in zip(target.call(loss.forward, output, y), expected, strict=True):
@@ -66,9 +82,30 @@ def test_agrees_with_numpy_and_keeps_the_dtype(loss, y, oracle, target, dtype):
 
 
 @for_each
+def test_the_derived_gradient_equals_the_written_one(loss, y, oracle):
+    derived = nnx.LossFunction(lambda xp, output, target: loss.forward(xp, output, target)[0])
+    output = np.round(output_for(loss))  # with zeros and ties
+    pairs = zip(
+        values_and_gradient(np, derived, output, y), loss.forward(np, output, y), strict=True
+    )
+    for got, written in pairs:
+        assert_close(got, written, "float64")
+
+
+@on_every_target_and_dtype
+def test_a_function_is_a_loss_on_every_target(target, dtype):
+    loss = nnx.LossFunction(lambda xp, output, y: xp.log(xp.cosh(output - y)))
+    arrays = OUTPUT.astype(dtype), VALUES.astype(dtype)
+    values, gradient = target.call(lambda xp, *a: values_and_gradient(xp, loss, *a), *arrays)
+    assert_close(values, np.log(np.cosh(OUTPUT - VALUES)), dtype)
+    assert_close(gradient, np.tanh(OUTPUT - VALUES), dtype)
+
+
+@for_each
 def test_gradient_matches_finite_differences(loss, y, oracle):
-    gradient = loss.forward(np, OUTPUT, y)[1]
-    assert_is_gradient(lambda output: loss.forward(np, output, y)[0].sum(), OUTPUT, gradient)
+    at = output_for(loss)
+    gradient = loss.forward(np, at, y)[1]
+    assert_is_gradient(lambda output: loss.forward(np, output, y)[0].sum(), at, gradient)
 
 
 @pytest.mark.torch
@@ -76,10 +113,10 @@ def test_gradient_matches_finite_differences(loss, y, oracle):
 def test_matches_pytorch(loss, y, oracle):
     import torch
 
-    output = torch.tensor(OUTPUT, requires_grad=True)
+    output = torch.tensor(output_for(loss), requires_grad=True)
     expected = oracle(torch, output, torch.tensor(y.astype(np.int64) if y.ndim == 1 else y))
     expected.sum().backward()
-    values, gradient = loss.forward(np, OUTPUT, y)
+    values, gradient = loss.forward(np, output_for(loss), y)
     assert_close(values, expected.detach().numpy(), "float64")
     assert_close(gradient, output.grad.numpy(), "float64")
 

@@ -18,6 +18,7 @@ NETWORKS = {
     "transformer": [nnx.PositionEmbedding(7), BLOCK, BLOCK],
     "sinusoids": [nnx.SinusoidalPositions(), BLOCK],
     "convolution": [nnx.Conv1D(3, 3, padding="causal", dilation=2), nnx.Conv1D(2, 1)],
+    "rotary": [nnx.RMSNorm(), nnx.TransformerBlock(2, 5, True, key_heads=1, rotary=True)],
     "shared": [SHARED, SHARED],
 }
 
@@ -48,6 +49,15 @@ def test_streams_run_on_every_backend(target):
         model = model_of(layers, 0, "float32", backend=backend, compile=target.compiled)
         got = in_pieces(model.stream(), [1, 2, 3, 4, 5, 6])
     assert_close(got, model_of(layers, 0, compile=False)(IDS), "float32")
+
+
+@pytest.mark.parametrize("padding_id", [None, 0])
+@pytest.mark.parametrize("pick", [nnx.FirstStep(), nnx.LastStep()], ids=repr)
+def test_a_picked_step_is_that_of_all_the_steps_so_far(pick, padding_id):
+    model = model_of([nnx.GRU(4, True), pick, nnx.GroupNorm(1)], padding_id, compile=False)
+    stream = model.stream()
+    for start, stop in [(0, 2), (2, 3), (3, 4), (4, 7)]:
+        assert_close(stream(IDS[:, start:stop]), model(IDS[:, :stop]), "float64")
 
 
 def test_streams_are_separate_and_see_new_weights():
@@ -83,12 +93,12 @@ def test_training_in_pieces_is_truncated_backpropagation():
         assert_close(model.get_weights()[ours], gru.state_dict()[theirs].numpy().T, "float64")
 
 
-@pytest.mark.parametrize("name", ["transformer", "convolution"])
+@pytest.mark.parametrize("name", ["transformer", "convolution", "rotary"])
 def test_a_streams_first_step_trains_as_the_model_does(name):
     options = {"loss": nnx.CrossEntropy(), "optimizer": nnx.SGD(0.5), "compile": False}
     plain, streamed = (model_of([*NETWORKS[name], nnx.Dense(7)], **options) for _ in range(2))
     plain.train_step(IDS[:, :4], IDS[:, 1:5])
-    streamed.stream().train_step(IDS[:, :4], IDS[:, 1:5])
+    streamed.stream(context=7).train_step(IDS[:, :4], IDS[:, 1:5])
     for path, weight in plain.get_weights().items():
         assert_close(streamed.get_weights()[path], weight, "float64", path)
 
@@ -117,6 +127,9 @@ def test_a_refused_piece_leaves_the_stream_as_it_was():
         (BLOCK, "pass context="),
         (nnx.Conv1D(2, 3, padding="same"), "padding='causal'"),
         (nnx.GlobalAveragePool(), "whole sequences"),
+        (nnx.ConvTranspose1D(2, 3), "whole sequences"),
+        (nnx.Upsample1D(), "whole sequences"),
+        (nnx.GroupNorm(2), "use LayerNorm"),
         (nnx.Flatten(), "keep the time axis"),
     ],
 )
