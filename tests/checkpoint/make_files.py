@@ -22,6 +22,17 @@ SERIES, VALUES = rng.normal(size=(6, 8, 2)), rng.normal(size=6)
 BLOCK = nnx.Shared("block", [nnx.Dense(3, init=nnx.Normal(0.5)), nnx.Tanh()])
 ACTIVATIONS = [nnx.GELU(), nnx.LeakyReLU(), nnx.Sigmoid(), nnx.SiLU(), nnx.Softmax()]
 
+
+@nnx.register
+def swish(xp, x):
+    return x / (1 + xp.exp(-x))
+
+
+@nnx.register
+def log_cosh(xp, output, target):
+    return xp.log(xp.cosh(output - target))
+
+
 # fmt: off
 MODELS = {
     "classifier": (
@@ -69,6 +80,9 @@ MODELS = {
          nnx.RMSNorm(), nnx.MultiHeadAttention(2, True, key_heads=1, rotary=True),
          nnx.Parallel([nnx.FirstStep(), nnx.LastStep()]), nnx.Dense(1)],
         nnx.Poisson(), nnx.SGD(0.01), IDS, IDS[:, 0],
+    ),
+    "functions": (
+        [nnx.Dense(4), nnx.Lambda(swish), nnx.Dense(1)], log_cosh, nnx.SGD(0.1), TABLE, VALUES,
     ),
 }
 # fmt: on
