@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nnx.arrays import Arrays
+from nnx.arrays import Array, Arrays
 from nnx.backend import Backend
 from nnx.data.convert import as_array, is_sparse, on_host, take_rows, to_host
 from nnx.data.reader import Data
@@ -33,14 +33,24 @@ def _spaced_rows(count: int) -> np.ndarray:
 def fingerprint(backend: Backend, data: Data) -> int:
     """A checksum of all the targets and weights, and of 64 rows of the inputs."""
     x = as_array("x", data.x, backend)
-    total, rows = x.shape[0], _spaced_rows(x.shape[0])
+    total = _rows_checksum(backend, x, _spaced_rows(x.shape[0]), x.shape[0])
+    for name, part in (("y", data.y), ("sample_weight", data.weights)):
+        total = _checksum(on_host(name, to_host(backend, part)), total)
+    return total
+
+
+def sample_checksum(backend: Backend, fields: Arrays) -> int:
+    """Of the number of rows in checked fields, and of 64 of those rows. It takes microseconds."""
+    total = len(fields["y"])
+    rows = _spaced_rows(total)
+    for x in fields.values():
+        total = _rows_checksum(backend, x, rows, total)
+    return total
+
+
+def _rows_checksum(backend: Backend, x: Array, rows: np.ndarray, total: int) -> int:
     for some in np.split(rows, 8) if is_sparse(x) else [rows]:  # sparse rows may be very wide
         total = _checksum(to_host(backend, take_rows(backend, x, some)), total)
-    for name, part in (("y", data.y), ("sample_weight", data.weights)):
-        if part is None:
-            total = zlib.crc32(b"None", total)
-        else:
-            total = _checksum(on_host(name, to_host(backend, part)), total)
     return total
 
 

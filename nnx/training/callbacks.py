@@ -81,21 +81,31 @@ class _Function(Callback):
         return f"lambda {zlib.crc32(code.co_code + repr(code.co_names).encode()):08x}"
 
 
+class ScoredRows(NamedTuple):
+    """Identifies the rows behind a score, since scores of other rows do not compare."""
+
+    contents: int
+    """A hash that their order and dtype make no difference to."""
+    fingerprint: Callable[[], int]
+    """The checksum by which a file of format 1 knows them."""
+
+
+UNKNOWN_ROWS = ScoredRows(0, lambda: 0)
+
+
 class FitContext(NamedTuple):
     """What callbacks can know of the call of `fit` that they are in."""
 
     callbacks: Mapping[str, Callback]
-    checksums: tuple[int, int]
-    """Of the rows behind the training scores, and of those behind the validation scores."""
-    contents: Callable[[bool], int]
-    """Identifies the validation rows, or else the training rows, whatever their order or dtype."""
+    scored_rows: Callable[[bool], ScoredRows]
+    """The validation rows, or else the training rows."""
     score_names: list[str] | None
     """None if they are known only after an epoch."""
 
 
 def context_of(model: Model) -> FitContext:
     """A callback may also be called from a loop of the user's own."""
-    return model.fitter.context or FitContext({}, (0, 0), lambda _: 0, None)
+    return model.fitter.context or FitContext({}, lambda _: UNKNOWN_ROWS, None)
 
 
 def has_seen_epoch(model: Model, state: Mapping[str, Any]) -> bool:

@@ -52,7 +52,7 @@ class Fitter:
                     named(callbacks, self._names()),
                     self._score_names(data, callbacks),
                 )
-                self._contexts[thread] = FitContext(by_name, data.checksums, data.contents, scores)
+                self._contexts[thread] = FitContext(by_name, data.scored_rows, scores)
             for callback in by_name.values():
                 callback.on_start(model)
             if outer or not self._finish_last_epoch(model, by_name, data, earlier):

@@ -53,12 +53,13 @@ class Monitor(NamedTuple):
 
     def resume(self, callback: Callback, model: Model) -> dict[str, Any]:
         """The callback's state, unless it is of other rows, whose scores do not compare."""
-        context, of_validation = context_of(model), self.score.startswith("val_")
-        rows, state = context.contents(of_validation), callback.load_state(model)
-        checksum = context.checksums[1 if of_validation else 0]  # all that format 1 recorded
-        if state.get("rows", rows) != rows or state.pop("checksum", checksum) != checksum:
-            return {"rows": rows}
-        return state | {"rows": rows}
+        rows = context_of(model).scored_rows(self.score.startswith("val_"))
+        state = callback.load_state(model)
+        if "checksum" in state:  # from a file of format 1
+            is_same = state.pop("checksum") == rows.fingerprint()
+        else:
+            is_same = state.get("rows", rows.contents) == rows.contents
+        return (state if is_same else {}) | {"rows": rows.contents}
 
     def tally(self, state: dict[str, Any], scores: Scores, margin: float) -> dict[str, Any]:
         """The entries `to_beat` and `waited` of `state`, after one more epoch."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from nnx.data.batches import all_rows
 from nnx.data.feed import Feed
-from nnx.data.identity import content_hash, fingerprint, is_sharded
+from nnx.data.identity import content_hash, fingerprint, is_sharded, sample_checksum
 from nnx.data.reader import Data, Examples, Reader
 from nnx.data.splits import split
 from nnx.data.values import LARGEST
@@ -18,6 +18,7 @@ from nnx.data.weights import WeightSummary, row_classes, weight_totals, with_cla
 from nnx.errors import InputError
 from nnx.runtime import targets
 from nnx.runtime.progress import Scores
+from nnx.training.callbacks import UNKNOWN_ROWS, ScoredRows
 from nnx.training.learner import Learner
 from nnx.training.recipe import check_logits
 from nnx.training.scaling import check_measured, check_target_scaling, chunks, measure
@@ -60,8 +61,8 @@ class FitData(NamedTuple):
     validate: Callable[[], Scores] | None
     checksums: tuple[int, int]
     """Of the rows behind the training scores, and of those behind the validation scores."""
-    contents: Callable[[bool], int]
-    """Identifies the validation rows, or else the training rows, whatever their order or dtype."""
+    scored_rows: Callable[[bool], ScoredRows]
+    """The validation rows, or else the training rows."""
 
 
 class _Rows(NamedTuple):
@@ -71,6 +72,9 @@ class _Rows(NamedTuple):
     rows: np.ndarray
     sharded: bool
     checksum: int
+    """Quick, and the same on all ranks."""
+    fingerprint: Callable[[], int]
+    """The checksum that the callbacks of format 1 knew these rows by."""
 
 
 def prepare(
@@ -108,7 +112,7 @@ def from_arrays(
     held_out = _read_validation(learner, reader, validation, training.examples)
     if options.validation_split:
         training, held_out = _hold_out(learner, training, options)
-    examples, rows, sharded, checksum = training
+    examples, rows, sharded, checksum, _ = training
     examples = with_class_weights(loss, examples, options.class_weight, ranks, rows)
     if divisors is not None:
         examples = examples.with_fields(divisors=reader.weights(divisors, (examples.rows,)))
@@ -128,8 +132,8 @@ def from_arrays(
     batch_size = options.batch_size or BATCH_SIZE
     source = RowSource(learner, examples, rows, batch_size, options.shuffle, sharded, checksum)
     validate = _validator(learner, held_out, source.feed if options.validation_split else None)
-    contents = _contents(learner, training._replace(examples=examples), held_out)
-    return FitData(source, validate, (checksum, (held_out or training).checksum), contents)
+    scored_rows = _scored_rows(learner, training._replace(examples=examples), held_out)
+    return FitData(source, validate, (checksum, (held_out or training).checksum), scored_rows)
 
 
 def _from_batches(
@@ -186,14 +190,14 @@ def _from_batches(
         return _with_mean_weights(learner, epoch)
 
     checksum = held_out.checksum if held_out else 0
-    of_first = fingerprint(network.backend, Data(first.fields["x"], first.fields["y"]))
+    of_first = sample_checksum(network.backend, first.fields)
     checksums = ranks.gather("checksums", of_first)[0], checksum
     source = BatchSource(learner, batches, first.structure, checksums)
     return FitData(
         source,
         _validator(learner, held_out, None),
         (0, checksum),
-        _contents(learner, None, held_out),
+        _scored_rows(learner, None, held_out),
     )
 
 
@@ -250,8 +254,9 @@ def _read(
         ranks.check_same(
             "data", {f"{k} of {name}": v for name, f in schema for k, v in vars(f).items()}
         )
-    checksum = fingerprint(backend, data._replace(x=examples.fields["x"]))
-    return _Rows(examples, all_rows(examples.rows), sharded, ranks.gather("checksums", checksum)[0])
+    checksum = ranks.gather("checksums", sample_checksum(backend, examples.fields))[0]
+    rows = all_rows(examples.rows)
+    return _Rows(examples, rows, sharded, checksum, lambda: fingerprint(backend, data))
 
 
 def _as_data(name: str, item: Any) -> Data:
@@ -282,12 +287,11 @@ def _hold_out(learner: Learner, whole: _Rows, options: FitOptions) -> tuple[_Row
     labels = row_classes(learner.recipe.loss, examples)
     seed = None if tail else learner.network.seed
     kept, held = split(examples.rows, options.validation_split, seed, labels)
-    # Saved callbacks know their rows by this number, so it must stay as it is.
-    split_code = 2 * round(options.validation_split * 2**30) + (1 if tail else 0)
-    checksum = whole.checksum ^ split_code
-    return whole._replace(rows=kept, checksum=checksum), whole._replace(
-        rows=held, checksum=checksum
+    code = 2 * round(options.validation_split * 2**30) + (1 if tail else 0)
+    marked = whole._replace(
+        checksum=whole.checksum ^ code, fingerprint=lambda: whole.fingerprint() ^ code
     )
+    return marked._replace(rows=kept), marked._replace(rows=held)
 
 
 def _check_validation(learner: Learner, held_out: _Rows | None) -> None:
@@ -318,15 +322,18 @@ def _with_mean_weight(examples: Examples, mean: float) -> Examples:
     return examples.with_fields(divisors=np.full(examples.rows, mean, dtype))
 
 
-def _contents(
+def _scored_rows(
     learner: Learner, training: _Rows | None, held_out: _Rows | None
-) -> Callable[[bool], int]:
+) -> Callable[[bool], ScoredRows]:
     @functools.cache
-    def contents(of_validation: bool) -> int:
+    def scored_rows(of_validation: bool) -> ScoredRows:
         part = held_out if of_validation and held_out else training
-        return content_hash(learner.network.backend, part.examples.fields, part.rows) if part else 0
+        if part is None:
+            return UNKNOWN_ROWS
+        contents = content_hash(learner.network.backend, part.examples.fields, part.rows)
+        return ScoredRows(contents, part.fingerprint)
 
-    return contents
+    return scored_rows
 
 
 def _my_rows(learner: Learner, part: _Rows) -> np.ndarray:
