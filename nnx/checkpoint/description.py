@@ -11,6 +11,7 @@ null, true, 3, 0.5, "text"                   themselves
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -36,13 +37,19 @@ Custom: TypeAlias = Iterable[Callable[..., Any]] | Mapping[str, Callable[..., An
 Registered = TypeVar("Registered", bound=Callable[..., Any])
 
 _registered: Named = {}
-_built_in: Named = {PREFIX + name: function for name, function in initializers.NAMED.items()}
+_public: list[Callable[[], Iterable[Any]]] = []
 
 
-def register_built_in(public: Iterable[Any]) -> None:
-    """Of nnx's public objects, let descriptions name those that are classes of settings."""
-    classes = [item for item in public if isinstance(item, type) and _is_frozen(item)]
-    _built_in.update({PREFIX + cls.__name__: cls for cls in classes})
+def register_built_in(public: Callable[[], Iterable[Any]]) -> None:
+    """Let descriptions name those of nnx's `public()` objects that are classes of settings."""
+    _public.append(public)
+
+
+@functools.cache
+def _built_in() -> Named:
+    items = (item for public in _public for item in public())
+    classes: list[Any] = [item for item in items if isinstance(item, type) and _is_frozen(item)]
+    return {PREFIX + item.__name__: item for item in (*classes, *initializers.NAMED.values())}
 
 
 def register(custom: Registered) -> Registered:
@@ -53,7 +60,7 @@ def register(custom: Registered) -> Registered:
 
 def known_names(custom: Custom = ()) -> Named:
     """All that a description may name: what is built in, registered, or in `custom`."""
-    return _registered | _by_name(custom) | _built_in
+    return _registered | _by_name(custom) | _built_in()
 
 
 def _by_name(custom: Custom) -> Named:
@@ -89,7 +96,7 @@ class Missing:
 
 def describe(settings: Mapping[str, Any]) -> dict[str, Any]:
     """`settings` as JSON values. Whatever would not come back the same is refused."""
-    writer = _Writer(dict(_built_in))
+    writer = _Writer(dict(_built_in()))
     described = writer.each(settings, "", 0)
     if _Writer(dict(writer.names)).each(rebuild(described, writer.names), "", 0) != described:
         raise CheckpointError(

@@ -109,8 +109,10 @@ class Network:
 
     def get_weights(self) -> dict[str, np.ndarray]:
         """Host copies of `weights`, all from between the same two steps."""
-        with self.variables.reading():
-            return {path: self.backend.to_numpy(x) for path, x in self.weights().items()}
+        self.need_built()
+        with self.variables.reading() as arrays:
+            weights = arrays.params | arrays.state
+            return {path: self.backend.to_numpy(x) for path, x in weights.items()}
 
     def weights(self) -> Arrays:
         """The parameters and the layers' state, by path. These are not copies."""

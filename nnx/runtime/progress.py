@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnx.arrays import DTYPES
 from nnx.errors import InputError
 from nnx.signals import in_signal_handler
 
@@ -76,7 +75,7 @@ class CallbackState(NamedTuple):
         """With read-only arrays, which snapshots and copies of the model can then share."""
         values = dict(values)
         for name, value in values.items():
-            if isinstance(value, np.ndarray) and value.dtype.name not in DTYPES:
+            if isinstance(value, np.ndarray) and value.dtype.kind not in "biuf":
                 raise InputError(
                     f"store_state: {name!r} is an array of {value.dtype}; store text as a tuple"
                 )
