@@ -48,10 +48,8 @@ class Fitter:
         try:
             with variables.training_lock:
                 self._recovery.resume()
-                by_name, scores = (
-                    named(callbacks, self._names()),
-                    self._score_names(data, callbacks),
-                )
+                by_name = named(callbacks, self._names())
+                scores = self._score_names(data, callbacks)
                 self._contexts[thread] = FitContext(by_name, data.scored_rows, scores)
             for callback in by_name.values():
                 callback.on_start(model)

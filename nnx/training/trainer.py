@@ -89,13 +89,10 @@ class Trainer:
         """Take steps for about `CHUNK_SECONDS`, and return their number."""
         learner, recovery, key = self._learner, self.recovery, self.source.batch_shape
         steps, is_due = span.stop - first, recovery.is_due()
-        if steps > 1:
-            # A first step on its own shows the recovery the loss's baseline.
-            steps = (
-                1
-                if recovery.baseline is None
-                else min(learner.steps.steps_per_call.get(key, 1), steps)
-            )
+        if recovery.baseline is None:
+            steps = 1  # which shows the recovery what the loss is to begin with
+        elif steps > 1:
+            steps = min(learner.steps.steps_per_call.get(key, 1), steps)
         if learner.ranks.size > 1:
             steps, is_due = learner.ranks.reduce("steps", _fewer_or_due, (steps, is_due))
         if is_due:
