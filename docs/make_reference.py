@@ -12,7 +12,7 @@ PAGE = Path(__file__).with_name("reference.md")
 PUBLIC = ("nnx", "nnx.check", "nnx.sklearn")
 
 SECTIONS = {
-    "Model": ("nnx.model", "nnx.training.history", "nnx.checkpoint"),
+    "Model": ("nnx.model", "nnx.training.history", "nnx.checkpoint", "nnx.steps"),
     "Layers": ("nnx.layers",),
     "Losses and metrics": ("nnx.losses",),
     "Optimizers and schedules": ("nnx.optim",),

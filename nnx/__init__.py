@@ -41,6 +41,7 @@ from nnx.optim.base import Optimizer
 from nnx.optim.optimizers import SGD, Adam, AdamW, RMSprop
 from nnx.optim.penalties import L2
 from nnx.optim.schedules import Cosine, StepDecay, Warmup
+from nnx.steps.function import jit
 from nnx.training.callbacks import Callback
 from nnx.training.history import History
 from nnx.training.monitors import EarlyStopping, ReduceOnPlateau
@@ -183,6 +184,7 @@ __all__ = [
     "derivative",
     "export_onnx",
     "grad",
+    "jit",
     "load",
     "register",
     "stop_gradient",

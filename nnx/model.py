@@ -31,7 +31,7 @@ from nnx.layers.containers import as_layers
 from nnx.losses.base import Loss, as_loss
 from nnx.optim.base import Optimizer
 from nnx.optim.penalties import L2
-from nnx.runtime.compiled import Signature
+from nnx.runtime.compiled import Signature, refuse_capture
 from nnx.runtime.network import Network
 from nnx.runtime.ranks import find_ranks
 from nnx.runtime.structure import Structure
@@ -293,6 +293,7 @@ class Model:
 
     def __call__(self, x: Any) -> Array:
         """The raw outputs, such as logits, in evaluation mode."""
+        refuse_capture()
         return self._outputs(x)
 
     def predict(self, x: Any) -> Array:
@@ -334,6 +335,7 @@ class Model:
         return self._generator.generate(prompt, settings, seed, self.classes is not None)
 
     def _finished(self, x: Any, finish: Finish) -> Array:
+        refuse_capture()
         y = self._outputs(x, finish)
         is_flat = self.reader.schema["y"].flat and y.ndim > 1 and y.shape[-1] == 1
         return y[..., 0] if is_flat else y
@@ -347,6 +349,7 @@ class Model:
 
         One row with no batch axis gives (outputs, inputs), as SciPy's `jac=` wants.
         """
+        refuse_capture()
         rows, single = self.reader.row_or_rows(x)
         rows, structure = self.reader.inputs(rows)
         result = self._jacobian(rows, structure)
@@ -359,17 +362,18 @@ class Model:
         return examples
 
     def _note_change(self) -> None:
-        """A change between calls of `fit` makes the next one a new run, with nothing to finish."""
-        if self.fitter.context is None:
-            self.learner.forget_report()
+        refuse_capture()
+        self.fitter.note_change()
 
     def _need(self, call: str, *parts: str) -> None:
+        refuse_capture()
         for part in parts:
             if getattr(self.learner.recipe, part) is None:
                 raise InputError(f"{call}: the model has no {part}; pass Model(..., {part}=...)")
 
     def get_weights(self) -> dict[str, np.ndarray]:
         """Copies of the parameters and of layer state, by path, such as `"0.weight"`."""
+        refuse_capture()
         return self.network.get_weights()
 
     def set_weights(self, weights: Mapping[str, Any], *, partial: bool = False) -> None:

@@ -22,7 +22,7 @@ LEVELS = [
     ("nnx.training", "nnx.inference"),
     ("nnx.checkpoint", "nnx.export"),
     ("nnx.model",),
-    ("nnx.check",),
+    ("nnx.check", "nnx.steps"),
     ("nnx",),
     ("nnx.sklearn", "nnx.__main__"),
 ]

@@ -14,7 +14,7 @@ from nnx.optim.base import state_specs
 from nnx.runtime import targets
 from nnx.runtime.progress import CallbackState, Progress, Report
 from nnx.runtime.structure import Structure
-from nnx.runtime.variables import LEARNED, Groups
+from nnx.runtime.variables import DRAWS, LEARNED, Groups
 from nnx.training.learner import Learner, counters
 from nnx.validate import row_shape
 
@@ -57,6 +57,8 @@ def capture(
         built, schema, notes = network.built, reader.schema, dict(notes)
         arrays = {name: convert(x) for name, x in groups.flat(LEARNED).items() if built}
         loop = {name: variables.loop(name).tolist() for name in (*SAVED_COUNTERS, "totals")}
+        if DRAWS in groups.loop:
+            loop[DRAWS] = variables.loop(DRAWS).tolist()
         report = progress.report and {
             "scores": progress.report.scores(),
             "waiting": tuple(progress.report.waiting()),
@@ -160,6 +162,8 @@ def check_state(
     for name, is_valid in PROGRESS.items():
         if name not in progress or not is_valid(progress[name]):
             raise InputError(f"progress: {name} is missing or cannot be {progress.get(name)!r:.60}")
+    if not _is_count(progress.get(DRAWS, 0)):
+        raise InputError(f"progress: {DRAWS} cannot be {progress[DRAWS]!r:.60}")
     callbacks = tuple(f"callbacks/{number}/" for number in range(len(progress["callbacks"])))
     got = {
         name: Spec(tuple(x.shape), str(x.dtype))
@@ -226,7 +230,8 @@ def restore(
     same = {name: plain[name] for name in ("epoch", "source", "exhausted", "weights")}
     progress = Progress(**same, report=report, callbacks=callbacks)
     totals = Groups(loop={"totals": np.array(plain["totals"] or (0.0, 0.0))})
-    loop = counters(**{name: plain[name] for name in SAVED_COUNTERS}) | totals.loop
+    counts = {name: plain[name] for name in (*SAVED_COUNTERS, DRAWS) if name in plain}
+    loop = counters(**counts) | totals.loop
     learner.variables.write(Groups(loop=loop), progress, remove=totals)
     learner.set_lr(float(plain["lr"]))
     learner.freeze(plain["frozen"])

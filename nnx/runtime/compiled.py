@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from nnx.arrays import ANY_ROWS, Array, Arrays, Namespace, Spec, Step, dtype_name
 from nnx.backend import Program, Run
 from nnx.compiler.traced import Traced
 from nnx.errors import TraceError
-from nnx.runtime.variables import Groups, Variables
+from nnx.runtime.variables import Groups, JointVariables, Variables
 
 MOST_CACHED = 64
 
@@ -17,6 +18,21 @@ Function = Callable[..., Results]
 """`function(xp, variables, inputs, *static) -> (changed variables, outputs)`."""
 
 _dtype_name = functools.lru_cache(maxsize=None, typed=True)(dtype_name)
+
+
+inside_jit = ContextVar("inside_jit", default=False)
+"""True while a step of `nnx.jit` is traced."""
+
+CAPTURED = (
+    "a step of nnx.jit has captured a model, from a global, a closure or a container, and would "
+    "not see it change; pass each model to the step as an argument of its own"
+)
+
+
+def refuse_capture() -> None:
+    """Call where a model is used. A step's own models are stand-ins, which never get here."""
+    if inside_jit.get():
+        raise TraceError(CAPTURED)
 
 
 class Cache(dict):
@@ -54,7 +70,7 @@ class Compiled:
     def __init__(
         self,
         function: Function,
-        variables: Variables,
+        variables: Variables | JointVariables,
         groups: tuple[str, ...],
         compile: bool,
         impure_layer: Callable[[], str | None],

@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -12,6 +12,7 @@ from weakref import WeakSet
 from nnx.arrays import Array, Arrays
 from nnx.backend import Backend
 from nnx.runtime.progress import Progress
+from nnx.signals import signals_held
 
 NOTHING: Any = MappingProxyType({})
 
@@ -49,6 +50,9 @@ WEIGHTS = ("params", "state")
 """The groups that a forward pass reads."""
 
 LEARNED = (*WEIGHTS, "optimizer")
+
+DRAWS = "draws"
+"""The `loop` variable that counts the steps of `nnx.jit` with random numbers, once there is one."""
 
 
 class Variables:
@@ -154,6 +158,89 @@ class Variables:
                 self.layout += 1
                 arrays[name] = value
         self.progress, self._unfinished = progress, None
+
+
+def joint_name(place: int, name: str) -> str:
+    """Among the variables of several models, `"loop/step"` of the first is `"loop/0/step"`."""
+    return name.replace("/", f"/{place}/", 1)
+
+
+def split_joint_name(name: str) -> tuple[int, str]:
+    group, place, rest = name.split("/", 2)
+    return int(place), f"{group}/{rest}"
+
+
+class JointVariables:
+    """The variables `names` of several models, for a step that changes those at `changed`."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        members: Sequence[Variables],
+        names: Iterable[str],
+        changed: Collection[int],
+    ) -> None:
+        self.backend = backend
+        self.bound: Any = _JointArrays(members, names)
+        # All threads take locks in one order, as a fork does, so none waits for another forever.
+        self._members = sorted(members, key=id)
+        self._changed = sorted((members[place] for place in changed), key=id)
+
+    @property
+    def layout(self) -> int:
+        total = 0
+        for variables in self._members:
+            total += variables.layout
+        return total
+
+    def flat(self, groups: tuple[str, ...] = Groups._fields) -> Arrays:
+        return {name: x for name, x in self.bound.items() if name.startswith(groups)}
+
+    def holding_locks(self, step: Callable[[Any], Any], inputs: Any) -> Any:
+        """`step(inputs)`, during which no other thread reads or changes any of the models."""
+        locks = []
+        for variables in self._changed:
+            if variables.readers:
+                variables.let_readers_in()
+            locks.append(variables.training_lock)
+        for variables in self._members:
+            locks.append(variables.lock)
+        return _holding(locks, step, inputs)
+
+
+def _holding(locks: list[Any], step: Callable[[Any], Any], inputs: Any) -> Any:
+    """Unlike an `ExitStack`, nested `with` blocks leave no gap where Ctrl-C could keep a lock."""
+    if not locks:
+        return step(inputs)
+    with locks[0]:
+        return _holding(locks[1:], step, inputs)
+
+
+class _JointArrays(Mapping[str, Array]):
+    """A view of the members' arrays by joint name, to which a program can be bound."""
+
+    def __init__(self, members: Sequence[Variables], names: Iterable[str]) -> None:
+        self._homes: dict[str, tuple[Arrays, str]] = {}
+        for name in names:
+            place, own_name = split_joint_name(name)
+            self._homes[name] = members[place].bound, own_name
+
+    def __getitem__(self, name: str) -> Array:
+        arrays, own_name = self._homes[name]
+        return arrays[own_name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._homes)
+
+    def __len__(self) -> int:
+        return len(self._homes)
+
+    def update(self, changed: Arrays) -> None:
+        """The end of an eager step, of which no signal handler may see half."""
+        with signals_held():
+            for name, array in changed.items():
+                arrays, own_name = self._homes[name]
+                arrays[own_name] = array
 
 
 _all_variables: WeakSet[Variables] = WeakSet()

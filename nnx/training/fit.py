@@ -32,6 +32,11 @@ class Fitter:
         """What callbacks can ask about the call that is under way on this thread."""
         return self._contexts.get(threading.get_ident())
 
+    def note_change(self) -> None:
+        """A change between calls of `fit` makes the next one a new run, with nothing to finish."""
+        if self.context is None:
+            self._learner.forget_report()
+
     def fit(
         self,
         model: Model,

@@ -13,6 +13,7 @@ from nnx.layers.base import is_within
 from nnx.losses.base import Loss, values_and_gradient
 from nnx.losses.metrics import Metric, Scored, TotalsLayout, weighted
 from nnx.optim.base import descend
+from nnx.optim.penalties import L2
 from nnx.runtime import targets
 from nnx.runtime.compiled import Results
 from nnx.runtime.forward import Forward, Output
@@ -132,8 +133,8 @@ def differentiate(
         batch.output.backward(batch.gradient * scale)
     else:
         batch.output.backward(weighted(xp, batch.gradient, weights * scale))
-    grads = _trained(batch.output.shared.grads, frozen)
-    unreached = [path for path in _trained(variables.params, frozen) if path not in grads]
+    grads = without_frozen(batch.output.shared.grads, frozen)
+    unreached = [path for path in without_frozen(variables.params, frozen) if path not in grads]
     if unreached:
         raise InputError(
             f"{unreached} got no gradient, and would never learn; see that each backward pass "
@@ -150,14 +151,19 @@ def differentiate(
         strength = loop["penalty"]
         if recipe.penalty.per_row:
             strength = strength * scale * batch.items_per_row
-        trained = {path: variables.params[path] for path in grads}
-        penalty, penalty_grads = recipe.penalty.forward(xp, trained, strength)
-        loss = loss + penalty
-        grads |= {path: grads[path] + grad for path, grad in penalty_grads.items()}
+        loss, grads = penalized(xp, recipe.penalty, strength, variables.params, loss, grads)
     return Gradients(loss, count, grads, batch)
 
 
-def _trained(arrays: Arrays, frozen: tuple[str, ...]) -> Arrays:
+def penalized(
+    xp: Namespace, penalty: L2, strength: Array, params: Arrays, loss: Array, grads: Arrays
+) -> tuple[Array, Arrays]:
+    """`loss` and `grads`, with the penalty on the weights that are in `grads`."""
+    value, own = penalty.forward(xp, {path: params[path] for path in grads}, strength)
+    return loss + value, grads | {path: grads[path] + grad for path, grad in own.items()}
+
+
+def without_frozen(arrays: Arrays, frozen: tuple[str, ...]) -> Arrays:
     return {path: x for path, x in arrays.items() if not is_within(path, frozen)}
 
 
@@ -183,17 +189,22 @@ def _all_reduce(xp: Namespace, group: Any, real: Array | None) -> Callable[[Arra
 
 def update(xp: Namespace, recipe: Recipe, variables: Groups, gradients: Gradients) -> Groups:
     """The variables that the optimizer and the layers change in one step."""
+    changed = descended(xp, recipe, variables, gradients.grads, gradients.batch.scored.wide)
+    layer_state = without_frozen(gradients.batch.output.shared.new_state, recipe.frozen)
+    return changed._replace(state=layer_state)
+
+
+def descended(xp: Namespace, recipe: Recipe, variables: Groups, grads: Arrays, wide: Any) -> Groups:
+    """The variables that the optimizer changes in one step. `wide` is as for `descend`."""
     optimizer, loop = recipe.optimizer, variables.loop
     assert optimizer is not None
     lr = loop["lr"]
     if optimizer.schedule is not None:
         lr = lr * optimizer.schedule(xp, xp.astype(loop["step"] - loop["schedule_start"], lr.dtype))
     state = variables.optimizer | {"lr": lr}
-    wide = gradients.batch.scored.wide
-    params, state = descend(xp, optimizer, gradients.grads, state, variables.params, wide)
+    params, state = descend(xp, optimizer, grads, state, variables.params, wide)
     state.pop("lr", None)
-    layer_state = _trained(gradients.batch.output.shared.new_state, recipe.frozen)
-    return Groups(params, layer_state, state, {"step": loop["step"] + 1})
+    return Groups(params, {}, state, {"step": loop["step"] + 1})
 
 
 def epoch_step(

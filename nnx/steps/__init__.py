@@ -1,0 +1,1 @@
+"""`nnx.jit`: steps that users write themselves, over any number of models."""
