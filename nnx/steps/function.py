@@ -54,7 +54,7 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
             arguments = (*arguments, *keywords.values())
         for x in arguments:
             if _is_array(x):
-                signature.append((x.shape, x.dtype))
+                signature.append((type(x), x.shape, x.dtype))
                 values.append(x)
             elif isinstance(x, Model):
                 signature.append(id(x))
