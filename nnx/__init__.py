@@ -41,7 +41,6 @@ from nnx.optim.base import Optimizer
 from nnx.optim.optimizers import SGD, Adam, AdamW, RMSprop
 from nnx.optim.penalties import L2
 from nnx.optim.schedules import Cosine, StepDecay, Warmup
-from nnx.steps.function import jit
 from nnx.training.callbacks import Callback
 from nnx.training.history import History
 from nnx.training.monitors import EarlyStopping, ReduceOnPlateau
@@ -74,6 +73,7 @@ if TYPE_CHECKING:
         Poisson,
         Quantile,
     )
+    from nnx.steps.function import jit
 
 _LAZY_MODULES = (
     "nnx.losses.regression",
@@ -87,6 +87,7 @@ _LAZY_MODULES = (
     "nnx.layers.pool",
     "nnx.layers.augment",
     "nnx.layers.upsample",
+    "nnx.steps.function",
 )
 """Imported when one of their names is first used, which saves a tenth of a cold start."""
 

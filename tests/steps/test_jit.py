@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import runpy
 import subprocess
 import sys
 import threading
@@ -337,3 +338,13 @@ def test_a_model_with_comm_is_refused():
     )
     run = subprocess.run([sys.executable, "-c", script], env=ENVIRONMENT, capture_output=True)
     assert b"InputError: model: has comm" in run.stderr
+
+
+@pytest.mark.data
+def test_the_convolutional_gan_soon_draws_where_digits_are(data_folder):
+    script, path = runpy.run_path(ROOT / "docs/examples/gan_mnist.py"), data_folder / "mnist.npz"
+    generator = script["train"](path, steps=200)
+    images = generator(np.random.default_rng(0).standard_normal((256, script["NOISE"])))
+    with np.load(path) as data:
+        usual = data["x_test"].mean(axis=0)
+    assert np.corrcoef(images.mean(axis=0).ravel(), usual.ravel())[0, 1] > 0.7
