@@ -22,6 +22,9 @@ from nnx.training.learner import REMEDY
 
 FLOATS = (float, np.floating)
 
+USUAL_DTYPES = (np.dtype("float32"), np.dtype("float64"))
+"""NumPy arrays of these need no conversion."""
+
 
 def jit(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `function(scope, *arguments)`, a step of your own. Call it without the scope.
@@ -144,7 +147,7 @@ class CompiledStep:
     def _read(self, name: str, x: Any) -> Array:
         """A checked array on the device."""
         backend = self._backend
-        if type(x) is not np.ndarray or x.dtype.char not in "fd":
+        if type(x) is not np.ndarray or x.dtype not in USUAL_DTYPES:
             if isinstance(x, FLOATS):
                 return backend.asarray(np.array(x, self._dtype))
             x = backend.asarray(x) if backend.owns(x) else numeric(name, on_host(name, x))

@@ -15,6 +15,7 @@ import nnx
 from tests.steps import gan
 from tests.training.support import (
     ENVIRONMENT,
+    ROOT,
     assert_same_weights,
     changed_paths,
     eager_and_compiled,
@@ -215,6 +216,7 @@ def test_floats_are_inputs_and_other_values_are_static():
         np.testing.assert_allclose(result["y"], [scale * x**exponent], 1e-6)
         assert not np.shares_memory(result["x"], x)
     assert traced == [2, 2, 3, 3]
+    np.testing.assert_array_equal(power(X.T.astype(">f8"), 1.0, exponent=1)["x"], X.T)
 
 
 def test_a_model_that_is_only_called_stays_as_it_is():
