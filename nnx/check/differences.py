@@ -83,32 +83,41 @@ def _ids(call: Call) -> np.ndarray:
     return looks_up & np.all(call.x == np.round(call.x), axis=0)
 
 
+def _results(call: Call, *inputs: Any, **changes: Any) -> np.ndarray:
+    """The output of a repeated call and the losses that it adds, as one vector."""
+    y, _, shared = call.again(*inputs, **changes)
+    return np.concatenate([y, *(loss.values for loss in shared.losses)], axis=None)
+
+
 def _layer_errors(call: Call, rng: np.random.Generator, tolerance: float) -> dict[str, float]:
     """The relative error of each gradient that is wrong."""
     free, params = ~_ids(call), _Reads(call.before.params)
     x = np.where(free, _jittered(call.x, rng), call.x) if free.any() else call.x
     y, backward, shared = call.again(x, params=params)
     dy = rng.normal(size=y.shape)
+    if shared.losses:
+        shared.loss_gradient = rng.normal(size=shared.losses[0].values.shape)
     dx, *dmore = backward(dy.copy()) if call.more else [backward(dy.copy())]
+    dy = np.concatenate([dy, *(shared.loss_gradient for _ in shared.losses)], axis=None)
     errors, more = {}, [array for array, _ in call.more]
     for i, gradient in enumerate(dmore):
 
         def from_further(value: np.ndarray, i: int = i) -> Array:
-            return call.again(x, [*more[:i], value, *more[i + 1 :]])[0]
+            return _results(call, x, [*more[:i], value, *more[i + 1 :]])
 
         if more[i].dtype.kind == "f":
             errors[f"array {i + 2}"] = _error(from_further, more[i], dy, gradient, rng, tolerance)
     if x is not call.x:
 
         def from_input(value: np.ndarray) -> Array:
-            return call.again(np.where(free, value, x))[0]
+            return _results(call, np.where(free, value, x))
 
         dx = None if dx is None else np.where(free, dx, 0.0)
         errors["the input"] = _error(from_input, x, dy, dx, rng, tolerance)
     for path in params.paths:
 
         def output(value: np.ndarray, path: str = path) -> Array:
-            return call.again(x, params=call.before.params | {path: value})[0]
+            return _results(call, x, params=call.before.params | {path: value})
 
         at, gradient = call.before.params[path], shared.grads.get(path)
         errors[repr(path)] = _error(output, at, dy, gradient, rng, tolerance)

@@ -13,6 +13,7 @@ from nnx.losses.base import values_and_gradient
 from nnx.losses.metrics import weighted
 from nnx.model import Model
 from nnx.optim.optimizers import Adam
+from nnx.runtime.variables import Groups
 
 RATES = (3e-3, 3e-2, 3e-4)
 NOT_FINITE = "the loss is NaN or infinite before any update; check.units tells where that starts"
@@ -31,8 +32,11 @@ def _steady(sample: Sample, **settings: Any) -> Model:
 def _losses(model: Model, sample: Sample, steps: int, goal: float) -> list[float]:
     """The loss before each of `steps` updates, or of fewer if it gets below `goal` or diverges."""
     losses: list[float] = []
+    variables = model.network.variables
+    first_step = Groups(loop={"step": variables.loop("step")})
     try:
         while len(losses) < steps and not (losses and losses[-1] < goal):
+            variables.write(first_step)  # so that noisy layers with weights repeat their draws
             losses.append(model.train_step(sample.x, sample.y))
     except DivergenceError:
         losses.append(math.inf)
@@ -93,6 +97,7 @@ def overfit(model: Model, x: Any, y: Any, *, rows: int = 8, steps: int = 500) ->
         where = {"backend": model.backend, "compile": model.network.compile}
         copy = _steady(sample, optimizer=Adam(), **where)
         copy.lr = rate
+        copy.learner.ignore_added_losses()
         losses = _losses(copy, sample, steps, goal)
         if losses[-1] < goal:
             return Finding(

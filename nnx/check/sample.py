@@ -62,6 +62,7 @@ class Call:
     ) -> tuple[Array, Backward, Pass]:
         """Repeat the call, with other inputs (for the last rows) or other fields of the `Pass`."""
         changes |= {"declared": Declarations(), "provenance": Provenance(), "draws": {}}
+        changes |= {"losses": (), "loss_gradient": None}
         scope = Scope(replace(self.before, grads={}, new_state={}, new_carry={}, **changes))
         x = self.x if x is None else x
         if not more:

@@ -13,8 +13,9 @@ from nnx.compiler.build import nesting
 from nnx.compiler.derivatives.functions import NeedsTrace, can_retrace
 from nnx.errors import InputError, NnxError
 from nnx.kernels import random
+from nnx.layers.added_losses import check_added_loss
 from nnx.layers.declarations import Inheritance, Masked
-from nnx.layers.passes import Backward, Initializer, Pass, Snapshot, Variable
+from nnx.layers.passes import AddedLoss, Backward, Initializer, Pass, Snapshot, Variable
 from nnx.layers.replay import Replay
 
 __all__ = ["Backward", "Initializer", "Layer", "Pass", "Scope", "Variable"]
@@ -48,6 +49,8 @@ class Scope:
     """The arrays that the layer was given after its first."""
     _key: Array | None = None
     _draws: int = 0
+    adds_loss: bool = False
+    """Whether the layer itself has called `add_loss`."""
 
     @property
     def xp(self) -> Namespace:
@@ -82,6 +85,7 @@ class Scope:
             known.append(Masked(array, self.mask(array)))
         is_known = not shared.declared.has_padding or self._find(x) is not None
         scope = Scope(shared, self._path_of(str(name)), known, more)
+        earlier_losses = shared.losses
         try:
             y, backward, is_written = _forward(layer, scope, inputs)
         except Exception as error:
@@ -93,6 +97,8 @@ class Scope:
         checked = functools.partial(scope._backward, layer, backward, inputs)
         if shared.tag and is_written:
             y = shared.tag(y, inputs, checked)
+            inner_losses = shared.losses[len(earlier_losses) :]
+            shared.losses = earlier_losses + tuple(a._replace(container=y) for a in inner_losses)
         # If `x` is a sequence in another layout, such as (rows × time, features), `y` stays
         # unknown, so that what is computed from it can regain the sequence's mask.
         if is_known or output_mask is not None:
@@ -161,6 +167,19 @@ class Scope:
                 f"is {param.dtype} {tuple(param.shape)}; sum over the rows and keep the dtype"
             )
         self.shared.add_grad(path, grad)
+
+    def add_loss(self, name: str, per_row: Array) -> None:
+        """Add the weighted mean of `per_row`, (rows,), to the model's loss, and report it.
+
+        The layer's backward pass must be derived. Losses of the same name are summed.
+        """
+        shared = self.shared
+        is_inside = shared.xp is tracing and nesting() > shared.nesting
+        check_added_loss(name, per_row, shared.is_nested or is_inside)
+        if shared.declared.has_padding:
+            self._output_mask(per_row)  # so that a sum over padded steps is refused, as for outputs
+        shared.losses += (AddedLoss(name, self.path, floating(self, per_row)),)
+        self.adds_loss = True
 
     def state(self, name: str, shape: Shape, init: Initializer, dtype: Any = None) -> Array:
         """A variable that is saved with the model but not trained, such as a running mean."""
@@ -339,6 +358,7 @@ def _forward(layer: Layer, scope: Scope, inputs: Sequence[Array]) -> tuple[Array
         shared.draws,
         shared.new_state,
         shared.new_carry,
+        shared.losses,
         shared.declared.has_padding,
         len(shared.provenance.answers),
     )
@@ -350,6 +370,11 @@ def _forward(layer: Layer, scope: Scope, inputs: Sequence[Array]) -> tuple[Array
     finally:
         can_retrace.reset(token)
     if isinstance(result, tuple) and len(result) == 2 and callable(result[1]):
+        if scope.adds_loss:
+            raise InputError(
+                "calls add_loss, whose gradient its written backward pass cannot carry; "
+                "return the output alone, or add the loss in an inner layer that does"
+            )
         return result[0], result[1], True
     if not hasattr(result, "shape"):
         raise InputError(

@@ -28,6 +28,18 @@ class Variable(NamedTuple):
     init: Initializer
 
 
+class AddedLoss(NamedTuple):
+    """One call of `scope.add_loss`, by the layer at `path`."""
+
+    name: str
+    path: str
+    values: Array
+    """(rows,)"""
+    container: Array | None = None
+    """While a backward pass is derived, the output of the outermost layer around this loss that
+    has a written one. The loss gets its gradient when that runs."""
+
+
 class Snapshot(NamedTuple):
     """What a layer's call can both read and change of a `Pass`, as it was before the call.
 
@@ -38,6 +50,7 @@ class Snapshot(NamedTuple):
     draws: dict[str, int]
     new_state: Arrays
     new_carry: Arrays
+    losses: tuple[AddedLoss, ...]
     has_padding: bool
     answers: int
     """How many the provenance had given."""
@@ -76,6 +89,12 @@ class Pass:
     grads: Arrays = field(default_factory=dict)
     new_state: Arrays = field(default_factory=dict)
     new_carry: Arrays = field(default_factory=dict)
+    losses: tuple[AddedLoss, ...] = ()
+    loss_gradient: Array | None = None
+    """(rows,), of the whole loss by each added one. If None, backward passes leave them out."""
+    reached_losses: tuple[tuple[str, str], ...] = ()
+    """The path and name of each added loss that a backward pass has started from."""
+    is_nested: bool = False
     draws: dict[str, int] = field(default_factory=dict)
     """By path, how many calls have taken random numbers from `key`."""
     tag: Callable[[Array, Sequence[Array], Backward], Array] | None = None
@@ -95,6 +114,7 @@ class Pass:
         return replace(
             self,
             nesting=build.nesting(),
+            is_nested=True,
             observe=None,
             tag=None,
             provenance=Provenance(),

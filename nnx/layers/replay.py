@@ -20,7 +20,7 @@ from nnx.compiler.traced import Traced, as_node
 from nnx.errors import InputError, TraceError
 from nnx.kernels.slopes import declare_slopes
 from nnx.layers.declarations import Answer, Declarations, Masked, Provenance
-from nnx.layers.passes import Backward, Pass, Snapshot
+from nnx.layers.passes import AddedLoss, Backward, Pass, Snapshot
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,11 @@ class Replay:
         with InnerTrace(self.shared.xp) as inner:
             traced = self._trace(inner)
             y, params = as_node(traced.output.value), traced.params.lifted
-            _check_closed(y, inner)
+            _check_closed(traced.results(), inner)
             inputs = [as_node(x) for x, _ in traced.inputs]
             sources = [x for x in (*inputs, *map(as_node, params.values())) if is_float(x.dtype)]
-            totals = gradients([(y, inner.lift_like(dy, y))], sources, traced.written)
+            seeds = [(y, inner.lift_like(dy, y)), *traced.loss_seeds()]
+            totals = gradients(seeds, sources, traced.written)
             known = dict(zip(sources, totals, strict=True))
             dxs = [traced.input_gradient(x, known.get(x)) for x in inputs]
             derived = [(path, known[as_node(param)]) for path, param in params.items()]
@@ -50,6 +51,7 @@ class Replay:
         for (path, _), grad in zip(terms, values[len(dxs) :], strict=True):
             if grad is not None:
                 self.shared.add_grad(path, grad)
+        self.shared.reached_losses += traced.shared.reached_losses
         return tuple(values[: len(dxs)]) if len(dxs) > 1 else values[0]
 
     def forward(self) -> Masked:
@@ -59,7 +61,12 @@ class Replay:
             traced = self._trace(inner)
             after = traced.shared
             changes = [*after.new_state.values(), *after.new_carry.values()]
-            y, mask, *values = inner.results([*traced.output, *changes])
+            added = [loss.values for loss in after.losses]
+            y, mask, *values = inner.results([*traced.output, *added, *changes])
+        added, values = values[: len(added)], values[len(added) :]
+        shared.losses = self.before.losses + tuple(
+            AddedLoss(loss.name, loss.path, x) for loss, x in zip(after.losses, added, strict=True)
+        )
         shared.new_state = dict(zip(after.new_state, values, strict=False))
         shared.new_carry = dict(zip(after.new_carry, values[len(after.new_state) :], strict=True))
         shared.draws, shared.max_steps = after.draws, after.max_steps
@@ -72,7 +79,7 @@ class Replay:
         first = _TracedCall(self, inner)
         inner.arrays.clear()  # so that the placeholders get the same names again
         second = _TracedCall(self, inner)
-        if as_node(first.output.value) is not as_node(second.output.value):
+        if any(a is not b for a, b in zip(first.results(), second.results(), strict=True)):
             raise TraceError(
                 "does something else on each call, such as drawing from np.random, so its "
                 "gradient cannot be derived; use scope.normal, scope.uniform and scope.state"
@@ -121,6 +128,9 @@ class _TracedCall:
             provenance=_Repeated(outer.provenance.answers[before.answers :], inner),
             declared=Declarations(has_padding=before.has_padding),
             grads={},
+            losses=(),
+            loss_gradient=self._lift(outer.loss_gradient),
+            reached_losses=(),
             new_state={path: inner.lift(x) for path, x in before.new_state.items()},
             new_carry={path: inner.lift(x) for path, x in before.new_carry.items()},
             **changes,
@@ -133,6 +143,23 @@ class _TracedCall:
             raise untraceable(
                 error, "return (y, backward) with a backward pass of your own"
             ) from error
+
+    def results(self) -> list[Node]:
+        """The output, then the added losses."""
+        return [as_node(self.output.value), *(as_node(a.values) for a in self.shared.losses)]
+
+    def loss_seeds(self) -> list[tuple[Node, Traced]]:
+        """The nodes at which the added losses start the backward pass, with their gradients."""
+        shared, seeds = self.shared, []
+        if shared.loss_gradient is None:
+            return []
+        for name, path, values, container in shared.losses:
+            if container is None:
+                seeds.append((as_node(values), shared.loss_gradient))
+                shared.reached_losses += ((path, name),)
+            else:  # the container's backward pass must run, even if its output is not used
+                seeds.append((as_node(container), or_zeros(None, as_node(container))))
+        return seeds
 
     def input_gradient(self, x: Node, total: Traced | None) -> Traced | None:
         """None for ids, as from an `Embedding`. An input that is merely unused gets zeros."""
@@ -186,10 +213,10 @@ def _one(xp: Any, y: Array, x: Array) -> Array:
     return xp.ones_like(y)
 
 
-def _check_closed(y: Node, inner: InnerTrace) -> None:
+def _check_closed(results: Sequence[Node], inner: InnerTrace) -> None:
     """An array that the layer reaches through a closure would lose its gradient unnoticed."""
-    flat = {x for x in walk([y]) if x.op != "scan" and not is_float(x.dtype)}
-    leaves = (x for x in walk([y], flat) if x.op == "input" and x not in flat)
+    flat = {x for x in walk(results) if x.op != "scan" and not is_float(x.dtype)}
+    leaves = (x for x in walk(results, flat) if x.op == "input" and x not in flat)
     if any(x not in inner.arrays for x in leaves):
         raise InputError(
             "uses an array of another layer that it was not given, which would get no gradient; "

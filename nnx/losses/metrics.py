@@ -1,8 +1,9 @@
 """Scores other than the loss. Each keeps a few totals, which batches and processes can merge."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,8 @@ class Scored(NamedTuple):
     """Over the leading axes of the output. None if all are 1."""
     wide: Any
     """The dtype of the totals."""
+    added: Mapping[str, Totals] = MappingProxyType({})
+    """For each loss that the layers add, its weighted sum and the sum of the weights."""
 
     @property
     def target(self) -> Array:
@@ -221,6 +224,20 @@ def find_metric(metric: Any) -> Metric:
         return batch.mean_totals(values)
 
     return Metric(name, totals, function=metric)
+
+
+def with_added_losses(metrics: Sequence[Metric], names: Sequence[str]) -> tuple[Metric, ...]:
+    """The scores that report the losses which layers add under these names, then `metrics`."""
+    for metric in metrics:
+        if metric.name in names:
+            raise InputError(
+                f"add_loss({metric.name!r}): a metric has that name too; rename one of them"
+            )
+    return (*map(_added_loss, names), *metrics)
+
+
+def _added_loss(name: str) -> Metric:
+    return Metric(name, lambda batch: batch.added[name])
 
 
 class TotalsLayout:

@@ -28,6 +28,8 @@ class Forward:
     layers: tuple[Layer, ...]
     dtype: str
     wide: str
+    losses: tuple[str, ...] = ()
+    """The names of the losses that the layers add in training."""
 
     def __call__(
         self, xp: Namespace, params: Arrays, state: Arrays, x: Array, **options: Any

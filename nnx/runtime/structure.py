@@ -20,11 +20,17 @@ from nnx.compiler.footprint import planned_bytes
 from nnx.compiler.graph import Graph, walk
 from nnx.compiler.traced import Traced, as_node
 from nnx.errors import InputError
+from nnx.layers.added_losses import losses_by_name
 from nnx.layers.base import Layer, Variable
 from nnx.runtime.analysis import outputs, padding, streams
 from nnx.runtime.analysis.provenance import COMPUTED, Answers, Copies
 from nnx.runtime.analysis.recording import Recorder, Recording
-from nnx.runtime.analysis.rows import ROW_COUNTS, keeps_rows_apart, trains_rows_apart
+from nnx.runtime.analysis.rows import (
+    ROW_COUNTS,
+    adds_losses_by_row,
+    keeps_rows_apart,
+    trains_rows_apart,
+)
 from nnx.runtime.compiled import Cache
 from nnx.runtime.forward import Forward
 
@@ -70,7 +76,8 @@ def analyse(
             f"layers: {ROWS} rows of {dtype} gave {y.dtype} of shape {tuple(y.shape)}; "
             "each layer must keep the dtype, and one row of output for each row of input"
         )
-    forward = Forward(recorder.layers, dtype, wide)
+    losses = tuple(losses_by_name(recording.shared.losses, ROWS))
+    forward = Forward(recorder.layers, dtype, wide, losses)
     recorder = replace(recorder, built=recording.variables)
     return Structure(forward, tuple(row_shape), backend, recorder, recording, trace)
 
@@ -185,6 +192,14 @@ class Structure:
             return False
         larger = self._recorder.trace((ROW_COUNTS[1], *self.row_shape), training=True)
         return trains_rows_apart([self._trace, larger])
+
+    @cached_property
+    def separate_losses(self) -> bool:
+        """Whether it is proved that, in evaluation, a row's added losses ignore the other rows."""
+        if not self.forward.losses:
+            return True
+        larger = self._recorder.trace((ROW_COUNTS[1], *self.row_shape))
+        return adds_losses_by_row([self._evaluation, larger])
 
     @cached_property
     def masked(self) -> bool:

@@ -163,6 +163,11 @@ class TracedModel:
                 "the model has no weights, and the step has not called it, so its input shape "
                 "cannot be told; call it first, or pass Model(input_shape=...)"
             )
+        if self._network.built.forward.losses:
+            raise self._error(
+                f"would leave out the losses {list(self._network.built.forward.losses)} that the "
+                "layers add; compute those in the step instead, or train this model with fit"
+            )
         if self._trace.is_nested:
             raise self._error("cannot run inside a derivative or a loop; call it after that")
         if not isinstance(loss, Traced) or loss.size != 1 or not is_float(loss.node.dtype):

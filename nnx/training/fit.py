@@ -154,9 +154,11 @@ class Fitter:
         if any(callback.fit_stage == 0 for callback in callbacks):
             return None
         recipe = self._learner.recipe
-        names = ["loss", *(metric.name for metric in recipe.metrics)]
+        losses = ["loss", *self._learner.network.need_built().forward.losses]
+        names = [*losses, *(metric.name for metric in recipe.metrics)]
         if data.validate is not None:
-            names += ["val_loss", *(f"val_{metric.name}" for metric in recipe.test_metrics)]
+            tested = [*losses, *(metric.name for metric in recipe.test_metrics)]
+            names += [f"val_{name}" for name in tested]
         return names
 
 

@@ -16,7 +16,7 @@ from nnx.data.labels import usual_targets
 from nnx.data.reader import Examples
 from nnx.errors import DivergenceError, InputError
 from nnx.layers.base import is_within
-from nnx.losses.metrics import TotalsLayout
+from nnx.losses.metrics import Metric, TotalsLayout, with_added_losses
 from nnx.optim.base import Optimizer, first_state, own_counters, state_specs
 from nnx.runtime.compiled import Cache, Compiled, Results, Signature, specs_of
 from nnx.runtime.network import Network, carry_inputs
@@ -123,6 +123,10 @@ class Learner:
                 self._change(optimizer=optimizer)
             self.set_lr(optimizer.lr)
 
+    def ignore_added_losses(self) -> None:
+        """Train on the loss of the outputs alone. This is not saved."""
+        self._change(trains_added_losses=False)
+
     def _change(self, **changes: Any) -> None:
         self.recipe = replace(self.recipe, **changes)
         self.steps = Steps(self.network, self.recipe)
@@ -147,7 +151,12 @@ class Learner:
             metrics = (*self.recipe.metrics, *self.recipe.test_metrics)
             specs = Spec(key[0], self.network.dtype), Spec(y.shape[1:], y.dtype.name)
             known[key] = scores_rows_apart(self.recipe.loss, metrics, *specs)
-        return known[key]
+        return known[key] and examples.structure.separate_losses
+
+    def layout(self, metrics: tuple[Metric, ...], structure: Structure) -> TotalsLayout:
+        """Of the totals of the loss, the losses that the layers add, and these metrics."""
+        added = self.network.need_built().forward.losses
+        return TotalsLayout(with_added_losses(metrics, added), structure.outputs)
 
     def prepare(self, structure: Structure) -> None:
         """Get ready to train on rows of this structure. All ranks then have the same variables."""
@@ -164,7 +173,7 @@ class Learner:
             on_host = {path: self.network.backend.to_numpy(x) for path, x in params.items()}
             first = first_state(recipe.optimizer, on_host, self._frozen_params())
             variables.write(Groups(optimizer=first))
-        self.totals_layout = TotalsLayout(recipe.metrics, structure.outputs)
+        self.totals_layout = self.layout(recipe.metrics, structure)
         if variables.arrays().loop["totals"].shape != (self.totals_layout.size,):
             totals = Groups(loop={"totals": np.zeros(self.totals_layout.size)})
             variables.write(totals, remove=totals)
@@ -275,7 +284,7 @@ class Learner:
         state = Groups.from_flat(specs_of(network.backend.xp, self.variables.flat()))
         if not self.has_optimizer_state:
             state.optimizer.update(self.optimizer_specs(recipe.optimizer))
-        size = TotalsLayout(recipe.metrics, structure.outputs).size
+        size = self.layout(recipe.metrics, structure).size
         state.loop["totals"] = Spec((size,), network.wide)
         y = usual_targets(recipe.loss, structure.output_shape, network.dtype)
         inputs = {

@@ -29,6 +29,8 @@ class Recipe:
     frozen: tuple[str, ...] = ()
     group: Hashable | None = None
     """The processes that share each batch."""
+    trains_added_losses: bool = True
+    """False only in checks, which ask what the layers could learn without them."""
 
 
 def read_recipe(loss: Any, optimizer: Any, penalty: Any, metrics: Any) -> Recipe:

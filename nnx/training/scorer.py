@@ -8,7 +8,6 @@ from nnx.arrays import Spec
 from nnx.data.batches import all_rows, bucket, ceil_divide
 from nnx.data.feed import Feed
 from nnx.data.reader import Examples
-from nnx.losses.metrics import TotalsLayout
 from nnx.runtime.compiled import Signature, table_specs
 from nnx.runtime.progress import Scores
 from nnx.runtime.ranks import Ranks
@@ -23,7 +22,7 @@ class Scorer:
 
     def __init__(self, learner: Learner, examples: Examples, feed: Feed, rows: np.ndarray) -> None:
         self._learner = learner
-        self._layout = TotalsLayout(learner.recipe.test_metrics, examples.structure.outputs)
+        self._layout = learner.layout(learner.recipe.test_metrics, examples.structure)
         self._no_totals = learner.network.backend.asarray(np.zeros(self._layout.size))
         count, size = max(len(rows), 1), learner.network.most_rows(examples.structure)
         if learner.allows_fillers(examples):  # then a few programs serve all counts of rows

@@ -9,9 +9,10 @@ from nnx.arrays import Array, Arrays, Namespace, leading_product
 from nnx.data.feed import take_batch
 from nnx.errors import InputError
 from nnx.kernels.primitives import all_reduce, take_in_range
+from nnx.layers.added_losses import backward_with_losses, losses_by_name
 from nnx.layers.base import is_within
 from nnx.losses.base import Loss, values_and_gradient
-from nnx.losses.metrics import Metric, Scored, TotalsLayout, weighted
+from nnx.losses.metrics import Metric, Scored, Totals, TotalsLayout, weighted, with_added_losses
 from nnx.optim.base import descend
 from nnx.optim.penalties import L2
 from nnx.runtime import targets
@@ -38,6 +39,13 @@ class BatchLoss(NamedTuple):
     gradient: Array
     """Of each item's loss, at the output."""
     scored: Scored
+    row_weights: Array | None
+    """If the layers add losses, the summed weight of each row's items, which those are given."""
+
+    @property
+    def with_added(self) -> Array:
+        """`total`, with the weighted sums of the added losses."""
+        return sum((total for total, _ in self.scored.added.values()), self.total)
 
 
 def batch_loss(
@@ -68,6 +76,10 @@ def batch_loss(
     divisors = weights
     if "divisors" in batch:
         divisors = _product(xp, output.y.dtype, batch["divisors"], real)
+    row_weights, added = None, {}
+    if forward.losses or output.shared.losses:
+        row_weights = _row_weights(xp, weights, values)
+        added = _added_totals(xp, forward, output, row_weights)
     return BatchLoss(
         output,
         target,
@@ -76,8 +88,36 @@ def batch_loss(
         divisor=_sum_over_items(xp, divisors, values),
         items_per_row=math.prod(values.shape[1:]),
         gradient=gradient,
-        scored=Scored(xp, loss, in_user_units, batch["y"], weights, wide),
+        scored=Scored(xp, loss, in_user_units, batch["y"], weights, wide, added),
+        row_weights=row_weights,
     )
+
+
+def _row_weights(xp: Namespace, weights: Array | None, values: Array) -> Array:
+    """An added loss counts once for each item of its row, and so shares the loss's divisor."""
+    rows, items = values.shape[0], math.prod(values.shape[1:])
+    if weights is None:
+        return xp.full((rows,), items, dtype=values.dtype, device=values.device)
+    by_row = xp.reshape(weights, (rows, -1))
+    return xp.sum(by_row, axis=1) * (items // by_row.shape[1])
+
+
+def _added_totals(
+    xp: Namespace, forward: Forward, output: Output, row_weights: Array
+) -> dict[str, Totals]:
+    """A loss that the layers leave out of this pass, as a frozen one may, is 0."""
+    losses = losses_by_name(output.shared.losses, row_weights.shape[0])
+    unknown = [name for name in losses if name not in forward.losses]
+    if unknown:
+        raise InputError(
+            f"add_loss({unknown[0]!r}): was not called in training when the model was built; "
+            "add the same losses on every call"
+        )
+    zeros, weight = xp.zeros_like(row_weights), xp.sum(row_weights)
+    return {
+        name: [xp.sum(weighted(xp, losses.get(name, zeros), row_weights)), weight]
+        for name in forward.losses
+    }
 
 
 def _product(xp: Namespace, dtype: Any, *factors: Array | None) -> Array | None:
@@ -125,14 +165,20 @@ def differentiate(
         sum_over_processes=sum_over_processes,
         **options,
     )
-    total, count, weights = batch.total, batch.count, batch.scored.weights
+    total = batch.with_added if recipe.trains_added_losses else batch.total
+    count, weights = batch.count, batch.scored.weights
     # Alone, the divisor goes in at the output, where the array is small.
     # Processes only learn it together with the sum of their gradients.
     scale = 1.0 if sum_over_processes else _inverse(xp, batch.divisor)
     if weights is None:
-        batch.output.backward(batch.gradient * scale)
+        dy = batch.gradient * scale
     else:
-        batch.output.backward(weighted(xp, batch.gradient, weights * scale))
+        dy = weighted(xp, batch.gradient, weights * scale)
+    if batch.row_weights is None:
+        batch.output.backward(dy)
+    else:
+        loss_gradient = batch.row_weights * (scale if recipe.trains_added_losses else 0.0)
+        backward_with_losses(batch.output.shared, batch.output.backward, dy, loss_gradient)
     grads = without_frozen(batch.output.shared.grads, frozen)
     unreached = [path for path in without_frozen(variables.params, frozen) if path not in grads]
     if unreached:
@@ -274,11 +320,12 @@ def score_step(
     rows, earlier = tables.pop("rows"), tables.pop("totals")
     batch = batch_loss(xp, forward, recipe.loss, variables, take_batch(xp, tables, rows, True))
     layout = _totals_layout(recipe.test_metrics, batch.scored)
-    totals = layout.totals(batch.scored, batch.total, batch.divisor)
+    totals = layout.totals(batch.scored, batch.with_added, batch.divisor)
     return Groups(), (layout.merged(xp, earlier, totals),)
 
 
 def _totals_layout(metrics: tuple[Metric, ...], scored: Scored) -> TotalsLayout:
+    metrics = with_added_losses(metrics, list(scored.added))
     return TotalsLayout(metrics, scored.output.shape[-1] if scored.output.ndim > 1 else 1)
 
 

@@ -32,6 +32,21 @@ class Force(nnx.Layer):
 
 
 @nnx.register
+@dataclass(frozen=True)
+class Latent(nnx.Layer):
+    """The middle of a variational autoencoder."""
+
+    width: int
+
+    def forward(self, scope, x):
+        xp = scope.xp
+        mean = scope.call("mean", nnx.Dense(self.width), x)
+        log_var = scope.call("log_var", nnx.Dense(self.width), x)
+        scope.add_loss("kl", xp.sum(mean**2 + xp.exp(log_var) - 1 - log_var, axis=-1) / 2)
+        return mean + xp.exp(log_var / 2) * scope.normal(mean.shape)
+
+
+@nnx.register
 def root_or_sorted(xp, x):
     return xp.where(x > 0, xp.sqrt(xp.abs(x)), xp.sort(x, axis=-1))
 
@@ -61,5 +76,7 @@ CASES = [
         differentiable=False,
     ),
     Case("random-draws", Noisy(), (5, 7)),
+    Case("added-loss", Latent(3), (5, 7)),
+    Case("added-losses-in-a-container", nnx.Residual([Latent(3), Latent(4)]), (5, 4)),
     Case("derivatives-in-a-layer", Force(), (5, 4), force),
 ]

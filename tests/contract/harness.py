@@ -44,7 +44,10 @@ class Case:
 
 
 def run_layer(layer, x, params=(), state=(), dy=None, *, target=EAGER, training=True, key=KEY):
-    """`y`, `dx`, `grad/<path>` and `state/<path>` from one pass on a target, in a dict."""
+    """`y`, `dx`, `grad/<path>` and `state/<path>` from one pass on a target, in a dict.
+
+    If the layer adds losses, their sum is `added`, and the gradients include those of its sum.
+    """
     params, state, names = dict(params), dict(state), []
     dtype = next(a.dtype.name for a in (dy, *params.values(), x) if a is not None)
 
@@ -52,7 +55,9 @@ def run_layer(layer, x, params=(), state=(), dy=None, *, target=EAGER, training=
         groups = ({path: variables[path] for path in group} for group in (params, state))
         shared = Pass(xp, getattr(xp, dtype), inputs["x"].device, *groups, training, inputs["key"])
         y, backward = Scope(shared).run(0, layer, inputs["x"])
-        results = {"y": y, "dx": None if dy is None else backward(inputs["dy"])}
+        added = sum(loss.values for loss in shared.losses) if shared.losses else None
+        shared.loss_gradient = None if added is None else xp.ones_like(added)
+        results = {"y": y, "added": added, "dx": None if dy is None else backward(inputs["dy"])}
         results |= {f"grad/{path}": grad for path, grad in shared.grads.items()}
         results |= {f"state/{path}": value for path, value in shared.new_state.items()}
         names[:] = [name for name, value in results.items() if value is not None]

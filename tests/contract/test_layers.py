@@ -39,8 +39,8 @@ def test_backward_matches_finite_differences(case):
     got = run_layer(case.layer, x, params, state, dy, training=case.training)
 
     def score(x=x, changed=()):
-        y = run_layer(case.layer, x, params | dict(changed), state, dy, training=case.training)["y"]
-        return np.sum(y * dy)
+        run = run_layer(case.layer, x, params | dict(changed), state, dy, training=case.training)
+        return np.sum(run["y"] * dy) + np.sum(run.get("added", 0))
 
     if x.dtype.kind == "f":
         assert_is_gradient(score, x, got["dx"], "dx")
@@ -93,7 +93,7 @@ def test_leaves_its_arrays_alone_and_treats_rows_separately_in_evaluation(case):
     for array in (x, dy):
         array.flags.writeable = False
     whole = run_layer(case.layer, x, params, state, training=False)
-    assert whole.keys() == {"y"}
+    assert whole.keys() - {"added"} == {"y"}
     dy = np.ones_like(whole["y"][-1:])
     last = run_layer(case.layer, x[-1:], params, state, dy, training=False)
     assert_close(last["y"], whole["y"][-1:], "float64")

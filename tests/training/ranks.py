@@ -10,6 +10,7 @@ import pytest
 from mpi4py import MPI
 
 import nnx
+from tests.contract.cases_derived import Latent
 from tests.training.support import assert_same_weights, blobs, classifier, regressor
 
 COMM = MPI.COMM_WORLD
@@ -36,6 +37,7 @@ def same_rows():
         ((nnx.Dropout(0.3), nnx.Standardize()), 17, {"optimizer": nnx.Adam(0.01, clip_norm=0.5)}),
         ((nnx.BatchNorm(), nnx.Dropout(0.3)), 18, {"penalty": nnx.L2(0.1, per_row=True)}),
         ((nnx.BatchNorm(),), 17, {"compile": False}),
+        ((Latent(4),), 17, {}),
     ]:
         models, (x, y) = pair(*middle, metrics=["accuracy"], **options), blobs(rows + 2, "float64")
         settings = {"epochs": 2, "batch_size": 8, "validation_split": 2 / len(x)}

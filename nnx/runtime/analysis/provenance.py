@@ -107,7 +107,8 @@ class Answers:
         self.columns = functools.cache(Copies(recording).columns)
         self.unread: set[Question] = set()
         if provenance.masks and recording.error is None:
-            read = set(walk(as_node(x) for x in (recording.y, recording.mask) if x is not None))
+            results = [as_node(x) for x in (recording.y, recording.mask) if x is not None]
+            read = set(walk([*results, *recording.losses]))
             self.unread = {question for question, x in provenance.masks.items() if x not in read}
 
 

@@ -92,6 +92,11 @@ class Recording:
     backward: Backward = lambda dy: None
     error: Exception | None = None
 
+    @property
+    def losses(self) -> list[Node]:
+        """Those that the layers added, in a traced pass."""
+        return [as_node(loss.values) for loss in self.shared.losses]
+
     def name(self, path: str) -> str:
         """The layer at `path`, as errors name it."""
         return next((str(call) for call in self.calls if call.path == path), f"layers.{path}")

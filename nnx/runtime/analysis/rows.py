@@ -42,22 +42,34 @@ def trains_rows_apart(recordings: Sequence[Recording]) -> bool:
         if recording.error is not None or recording.shared.new_state:
             return False
         x, y = as_node(recording.x), as_node(recording.y)
+        results = [y, *recording.losses]
         shifts = {as_node(a): as_node(b) for a, b in recording.shared.declared.shifts}
         # Random numbers depend on a row's position, which rows added after it do not change.
-        if not _are_by_row([y], [x], shifts, allow_positions=True):
+        if not _are_by_row(results, [x], shifts, allow_positions=True):
             return False
         dy = placeholder("dy", y.shape, y.dtype)
+        weights = recording.shared.loss_gradient = placeholder("weights", y.shape[:1], y.dtype)
         try:
             recording.backward(dy)
         except Exception:  # training will raise it, if the backward pass is at fault
             return False
         grads = [as_node(grad) for grad in recording.shared.grads.values()]
         # A backward pass may add a term of its own, such as a penalty on each row's activations.
-        if not _zero_nodes(grads, {dy.node}).issuperset(grads):
+        if not _zero_nodes(grads, {dy.node, weights.node}).issuperset(grads):
             return False
-        unshifted = constants([y, *shifts.values()], stop=shifts)
+        unshifted = constants([*results, *shifts.values()], stop=shifts)
         seen.append((unshifted, _float_constants(grads)))
     return seen[0] == seen[1]
+
+
+def adds_losses_by_row(recordings: Sequence[Recording]) -> bool:
+    """Whether each row's added losses depend on that row alone, given passes at `ROW_COUNTS`."""
+    for recording in recordings:
+        if recording.error is not None:
+            return False
+        if not _are_by_row(recording.losses, [as_node(recording.x)], {}, allow_positions=False):
+            return False
+    return constants(recordings[0].losses) == constants(recordings[1].losses)
 
 
 def _are_by_row(
