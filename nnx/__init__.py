@@ -33,6 +33,7 @@ from nnx.layers.dense import Dense
 from nnx.layers.dropout import Dropout, GaussianNoise
 from nnx.layers.function import Lambda
 from nnx.layers.initializers import Normal
+from nnx.layers.part import Part
 from nnx.layers.standardize import Standardize
 from nnx.losses.base import Loss, LossFunction
 from nnx.losses.classification import BinaryCrossEntropy, CrossEntropy
@@ -150,6 +151,7 @@ __all__ = [
     "Normal",
     "Optimizer",
     "Parallel",
+    "Part",
     "Poisson",
     "PositionEmbedding",
     "Predictor",

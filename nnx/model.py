@@ -20,6 +20,7 @@ from nnx.data.paths import read_paths, read_weights
 from nnx.data.reader import Data, Examples, Field, Reader
 from nnx.errors import InputError
 from nnx.export.onnx import write_onnx
+from nnx.inference.activations import Activations
 from nnx.inference.generation import Generation, Generator
 from nnx.inference.jacobian import jacobian_function
 from nnx.inference.outputs import Finish, Outputs
@@ -28,11 +29,13 @@ from nnx.inference.stream import NetworkStream, Sequences, Streaming
 from nnx.inference.summary import Text, summary
 from nnx.layers.base import Layer, is_within
 from nnx.layers.containers import as_layers
+from nnx.layers.part import Part
 from nnx.losses.base import Loss, as_loss
 from nnx.optim.base import Optimizer
 from nnx.optim.penalties import L2
 from nnx.runtime.compiled import Signature, refuse_capture
 from nnx.runtime.network import Network
+from nnx.runtime.parts import Slice, as_part
 from nnx.runtime.ranks import find_ranks
 from nnx.runtime.structure import Structure
 from nnx.training.callbacks import as_callbacks
@@ -49,8 +52,11 @@ from nnx.validate import check_kind, read_dtype, read_seed, row_shape
 class Model:
     """A network that can be trained, asked for predictions and saved.
 
-    `layers` is a list of layers. `loss` is a `Loss` or a function `(xp, output, target)`. It and
-    `optimizer` may be left out for inference. `penalty` adds to the training loss.
+    `layers` is a list of layers, and may hold built models, which bring copies of their weights.
+    `model[a:b]` is a new model of those layers, with such copies and no loss.
+
+    `loss` is a `Loss` or a function `(xp, output, target)`. It and `optimizer` may be left out for
+    inference. `penalty` adds to the training loss.
     `metrics` are names or functions to track while training; without them, `evaluate` and
     validation report those that suit the loss. `classes` lists the labels, which is only needed if
     they are not 0, 1, 2, ... and the first data lacks some of them. `standardize_targets` trains on
@@ -100,7 +106,7 @@ class Model:
             self.learner = Learner(network, replace(recipe, group=group), ranks)
             self.fitter = Fitter(self.learner)
             self._outputs, self._jacobian = Outputs(self.reader), jacobian_function(network)
-            self._streaming = Streaming(network)
+            self._activations, self._streaming = Activations(self.reader), Streaming(network)
             self._generator = Generator(self._streaming)
             self.notes: dict[str, float] = {}
             """Numbers of your own, which are saved with the model."""
@@ -306,6 +312,35 @@ class Model:
         """The probability of each class or, for BinaryCrossEntropy, that of the second."""
         self._need("predict_proba", "loss")
         return self._finished(x, self.loss.probabilities if self.loss else None)
+
+    def activations(self, x: Any, path: str | int) -> Array:
+        """The output of the layer at `path`, such as `1` or `"2.0"`, in evaluation mode."""
+        refuse_capture()
+        return self._activations(x, str(path))
+
+    def __getitem__(self, layers: slice) -> "Model":
+        """A model of these layers, with copies of their weights, and no loss or optimizer."""
+        refuse_capture()
+        chosen, network = Slice(self.network, layers), self.network
+        part = Model(
+            chosen.layers,
+            standardize_targets=chosen.scales_targets,
+            backend=self.backend,
+            dtype=self.dtype,
+            seed=network.seed,
+            compile=network.compile,
+        )
+        chosen.copy_into(part.network)
+        if chosen.start == 0:
+            part.reader.schema = {**part.reader.schema, "x": self.reader.schema["x"]}
+        return part
+
+    __iter__ = None  # or Python would iterate with `__getitem__`
+
+    def as_layer(self) -> Part:
+        """The layers as one, with copies of their weights. A model in a list stands for this."""
+        refuse_capture()
+        return as_part(self.network)
 
     def stream(self, context: int | None = None) -> "Stream":
         """A callable that takes sequences piece by piece, and carries the layers' state along.

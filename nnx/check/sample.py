@@ -45,6 +45,8 @@ class Call:
     """The paths of the layers that it called, if it is a container."""
     more: tuple[Masked, ...] = ()
     """The arrays that it was given after `x`."""
+    root: str = ""
+    """As in its scope."""
 
     def __str__(self) -> str:
         return f"layers.{self.path} ({type(self.layer).__name__})"
@@ -63,7 +65,8 @@ class Call:
         """Repeat the call, with other inputs (for the last rows) or other fields of the `Pass`."""
         changes |= {"declared": Declarations(), "provenance": Provenance(), "draws": {}}
         changes |= {"losses": (), "loss_gradient": None}
-        scope = Scope(replace(self.before, grads={}, new_state={}, new_carry={}, **changes))
+        shared = replace(self.before, grads={}, new_state={}, new_carry={}, **changes)
+        scope = Scope(shared, root=self.root)
         x = self.x if x is None else x
         if not more:
             more = [a[-len(x) :] if a.shape[:1] == self.x.shape[:1] else a for a, _ in self.more]
@@ -84,7 +87,7 @@ def recorder(calls: list[Call], watch: Watch | None = None) -> Callable[..., Bac
     def observe(scope: Scope, layer: Layer, x: Array, y: Array, backward: Backward) -> Backward:
         before = replace(scope.shared, observe=None, create=None)
         more = tuple(Masked(a, scope.mask(a)) for a in scope.more)
-        call, inner = Call(scope.path, layer, x, y, before, scope.mask(x), (), more), []
+        call, inner = Call(scope.path, layer, x, y, before, scope.mask(x), (), more, scope.root), []
 
         def note(scope: Scope, layer: Layer, x: Array, y: Array, backward: Backward) -> Backward:
             inner.append(scope.path)

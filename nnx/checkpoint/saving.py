@@ -10,6 +10,7 @@ from nnx.checkpoint.description import Custom, describe, known_names, rebuild
 from nnx.checkpoint.state import MAX_VALUES, SETTINGS, ModelState, capture
 from nnx.data.reader import Reader
 from nnx.errors import BackendError, CheckpointError, RankError
+from nnx.runtime.parts import parts_with_values
 from nnx.training.learner import Learner
 from nnx.version import VERSION
 
@@ -31,6 +32,11 @@ def check_saveable(learner: Learner, reader: Reader, notes: dict[str, float]) ->
 
 def _description(learner: Learner, state: ModelState) -> dict[str, Any]:
     built = learner.network.built
+    if built is None and any(parts_with_values(learner.network.layers)):
+        raise CheckpointError(
+            "the model holds another model's weights, but is not built, so the file would lose "
+            "them; call build(input_shape) first"
+        )
     if built is not None and built.largest > MAX_VALUES:
         raise CheckpointError(
             f"two rows of shape {built.row_shape} need an array of {built.largest:,} values, "

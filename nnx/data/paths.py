@@ -10,6 +10,7 @@ from nnx.data.values import check_finite
 from nnx.errors import InputError
 from nnx.layers.base import Layer, is_within
 from nnx.layers.containers import Shared
+from nnx.layers.part import Part
 from nnx.runtime.network import Network
 
 
@@ -57,10 +58,21 @@ def read_paths(call: str, network: Network, given: Sequence[str | int]) -> tuple
                 f"{call}: expected paths from {sorted(known)}, got {path}; "
                 "paths inside layers are known once the model is built"
             )
-    return (*paths, *_shared_names([known.get(path) for path in paths]))
+    shared = (
+        _root(known, path) + name for path in paths for name in _shared_names(known.get(path))
+    )
+    return (*paths, *shared)
+
+
+def _root(known: Mapping[str, Any], path: str) -> str:
+    """What `Shared` names count from at `path`: the innermost `Part` around it, if any."""
+    parts = [name for name, x in known.items() if isinstance(x, Part) and is_within(path, (name,))]
+    return f"{max(parts, key=len)}." if parts else ""
 
 
 def _shared_names(value: Any) -> Iterator[str]:
+    if isinstance(value, Part):  # which keeps shared weights under its own path
+        return
     if isinstance(value, Shared):
         yield value.name
     if isinstance(value, Layer):

@@ -47,6 +47,8 @@ class Scope:
     """The values whose masks are known: the input, the outputs of inner layers, and those set."""
     more: tuple[Array, ...] = ()
     """The arrays that the layer was given after its first."""
+    root: str = ""
+    """What full paths count from: "0." inside a `Part` at "0", and nothing outside parts."""
     _key: Array | None = None
     _draws: int = 0
     adds_loss: bool = False
@@ -66,7 +68,7 @@ class Scope:
         return self.shared.training and not is_within(self.path, self.shared.frozen)
 
     def child(self, name: str | int) -> "Scope":
-        return Scope(self.shared, self._path_of(str(name)), self.known)
+        return Scope(self.shared, self._path_of(str(name)), self.known, root=self.root)
 
     def call(self, name: str | int, layer: Layer, x: Array, *more: Array) -> Array:
         """The output of `layer`, whose variables go under `name`. It is also given `more`."""
@@ -77,14 +79,14 @@ class Scope:
         shared, inputs = self.shared, (x, *more)
         if shared.xp is tracing and nesting() > shared.nesting:
             nested = shared.nested()
-            result = Scope(nested, self.path, self.known).run(name, layer, *inputs)
+            result = Scope(nested, self.path, self.known, root=self.root).run(name, layer, *inputs)
             shared.draws = nested.draws
             return result
         known = [Masked(x, self.mask(x))]
         for array in more:
             known.append(Masked(array, self.mask(array)))
         is_known = not shared.declared.has_padding or self._find(x) is not None
-        scope = Scope(shared, self._path_of(str(name)), known, more)
+        scope = Scope(shared, self._path_of(str(name)), known, more, self.root)
         earlier_losses = shared.losses
         try:
             y, backward, is_written = _forward(layer, scope, inputs)
@@ -278,14 +280,16 @@ class Scope:
         return path
 
     def _path_of(self, name: str) -> str:
-        if self.path and name[:1] != "/":
-            return f"{self.path}.{name}"
-        return name.removeprefix("/")
+        if name[:1] == "/":
+            return self.root + name[1:]
+        return f"{self.path}.{name}" if self.path else name
 
     def _variable(
         self, name: str, shape: Shape, init: Initializer, dtype: Any, trainable: bool
     ) -> Array:
         path = self._path_of(name)
+        if name[:1] == "/":
+            self.shared.declared.ties.add((self.path, path))
         variables = self.shared.params if trainable else self.shared.state
         if path not in variables:
             if self.shared.create is None:
@@ -386,12 +390,12 @@ def _forward(layer: Layer, scope: Scope, inputs: Sequence[Array]) -> tuple[Array
 
 def _replay(layer: Layer, scope: Scope, before: Snapshot) -> Replay:
     inputs = scope.known[: 1 + len(scope.more)]
-    return Replay(scope.shared, before, inputs, functools.partial(_call_again, scope.path, layer))
+    return Replay(scope.shared, before, inputs, functools.partial(_call_again, scope, layer))
 
 
-def _call_again(path: str, layer: Layer, shared: Pass, inputs: list[Masked]) -> Masked:
-    values, scope = [x for x, _ in inputs], Scope(shared, known=inputs)
-    y = scope.call(path, layer, *values)
+def _call_again(first: Scope, layer: Layer, shared: Pass, inputs: list[Masked]) -> Masked:
+    values, scope = [x for x, _ in inputs], Scope(shared, known=inputs, root=first.root)
+    y = scope.call(first.path, layer, *values)
     return Masked(y, scope.mask(y))
 
 

@@ -15,11 +15,16 @@ from nnx.validate import check_choice, refuse
 
 
 def as_layer(item: Any) -> Layer:
-    """`item` if it is a layer. A list of layers stands for their `Sequential`."""
+    """`item` if it is a layer. A list of layers stands for their `Sequential`.
+
+    A model, which this package cannot name, makes its own layer.
+    """
     if isinstance(item, Layer):
         return item
     if isinstance(item, list | tuple):
         return Sequential(item)
+    if hasattr(item, "as_layer") and not isinstance(item, type):
+        return item.as_layer()
     if isinstance(item, type) and issubclass(item, Layer):
         raise InputError(f"layers: got the class {item.__name__}; call it, as {item.__name__}()")
     raise InputError(f"layers: expected an nnx.Layer or a list of them, got {item!r}")

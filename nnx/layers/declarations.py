@@ -52,6 +52,8 @@ class Declarations:
     """Images whose pixels a layer has moved at random."""
     carrying: set[str] = field(default_factory=set)
     """The paths of the layers that keep their past in a stream."""
+    ties: set[tuple[str, str]] = field(default_factory=set)
+    """The path of a layer, and that of a variable which it asks for by its full path."""
     inheritances: list[Inheritance] = field(default_factory=list)
 
 

@@ -56,7 +56,7 @@ class Dense(Layer):
     def _weight(self, scope: Scope, inputs: int) -> Array:
         if self.tied_to is None:
             return scope.param("weight", (inputs, self.units), find_initializer(self.init))
-        if self.tied_to not in scope.shared.params:
+        if scope.root + self.tied_to not in scope.shared.params:
             raise InputError(
                 f"tied_to={self.tied_to!r} names no weight of an earlier layer; "
                 f"use one of {list(scope.shared.params)}"

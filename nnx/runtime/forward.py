@@ -86,3 +86,23 @@ def input_of(
         values, mask = reached.args
         return values, mask if values.ndim > 2 else None
     raise InputError(f"layers.{path}: ran in training but not in evaluation, where it is measured")
+
+
+def output_of(
+    forward: Forward, xp: Namespace, params: Arrays, state: Arrays, x: Array, path: str
+) -> Array:
+    """What the layer at `path` gives in evaluation."""
+
+    def observe(scope: Scope, layer: Layer, x: Array, y: Array, backward: Backward) -> Backward:
+        if scope.path == path:
+            raise _Reached(y)
+        return backward
+
+    try:
+        forward(xp, params, state, x, observe=observe)
+    except _Reached as reached:
+        return reached.args[0]
+    raise InputError(
+        f"layers.{path}: runs only in training, or in a layer that takes derivatives; "
+        "give the path of the layer around it"
+    )

@@ -139,6 +139,11 @@ class Structure:
         return id_columns
 
     @property
+    def ties(self) -> set[tuple[str, str]]:
+        """The paths of layers, each with that of a variable which it asks for by its full path."""
+        return self._training.shared.declared.ties
+
+    @property
     def padding_ids(self) -> tuple[int, ...]:
         lookups = self._training.shared.declared.lookups
         return tuple(dict.fromkeys(x.padding_id for x in lookups if x.padding_id is not None))

@@ -81,6 +81,11 @@ MODELS = {
          nnx.Parallel([nnx.FirstStep(), nnx.LastStep()]), nnx.Dense(1)],
         nnx.Poisson(), nnx.SGD(0.01), IDS, IDS[:, 0],
     ),
+    "parts": (
+        [nnx.Part([nnx.Dense(3), BLOCK, nnx.Dense(3, tied_to="0.weight")], scales_targets=True),
+         BLOCK, nnx.Dense(1)],
+        nnx.MeanSquaredError(), nnx.SGD(0.1), TABLE, VALUES,
+    ),
     "functions": (
         [nnx.Dense(4), nnx.Lambda(swish), nnx.Dense(1)], log_cosh, nnx.SGD(0.1), TABLE, VALUES,
     ),

@@ -78,5 +78,8 @@ CASES = [
     Case("random-draws", Noisy(), (5, 7)),
     Case("added-loss", Latent(3), (5, 7)),
     Case("added-losses-in-a-container", nnx.Residual([Latent(3), Latent(4)]), (5, 4)),
+    Case(
+        "part", nnx.Part([nnx.Dense(3), Latent(3), nnx.Dense(7, tied_to="0.weight")], True), (5, 7)
+    ),
     Case("derivatives-in-a-layer", Force(), (5, 4), force),
 ]
