@@ -263,6 +263,8 @@ def test_a_step_does_not_keep_its_models_alive():
         lambda model, x: model(x),
         lambda model, x: model(X),
         lambda model, x: model.predict(X),
+        lambda model, x: model.activations(X, 0),
+        lambda model, x: model[:1](x),
         lambda model, x: model.train_step(X, Y),
         lambda model, x: model.minimize(x[0, 0]),
         lambda model, x: model(x, training=True),
