@@ -33,6 +33,7 @@ from nnx.layers.dense import Dense
 from nnx.layers.dropout import Dropout, GaussianNoise
 from nnx.layers.function import Lambda
 from nnx.layers.initializers import Normal
+from nnx.layers.part import Part
 from nnx.layers.standardize import Standardize
 from nnx.losses.base import Loss, LossFunction
 from nnx.losses.classification import BinaryCrossEntropy, CrossEntropy
@@ -73,6 +74,7 @@ if TYPE_CHECKING:
         Poisson,
         Quantile,
     )
+    from nnx.steps.function import jit
 
 _LAZY_MODULES = (
     "nnx.losses.regression",
@@ -86,6 +88,7 @@ _LAZY_MODULES = (
     "nnx.layers.pool",
     "nnx.layers.augment",
     "nnx.layers.upsample",
+    "nnx.steps.function",
 )
 """Imported when one of their names is first used, which saves a tenth of a cold start."""
 
@@ -148,6 +151,7 @@ __all__ = [
     "Normal",
     "Optimizer",
     "Parallel",
+    "Part",
     "Poisson",
     "PositionEmbedding",
     "Predictor",
@@ -183,6 +187,7 @@ __all__ = [
     "derivative",
     "export_onnx",
     "grad",
+    "jit",
     "load",
     "register",
     "stop_gradient",

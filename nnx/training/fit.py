@@ -32,6 +32,11 @@ class Fitter:
         """What callbacks can ask about the call that is under way on this thread."""
         return self._contexts.get(threading.get_ident())
 
+    def note_change(self) -> None:
+        """A change between calls of `fit` makes the next one a new run, with nothing to finish."""
+        if self.context is None:
+            self._learner.forget_report()
+
     def fit(
         self,
         model: Model,
@@ -147,9 +152,11 @@ class Fitter:
         if any(callback.fit_stage == 0 for callback in callbacks):
             return None
         recipe = self._learner.recipe
-        names = ["loss", *(metric.name for metric in recipe.metrics)]
+        losses = ["loss", *self._learner.network.need_built().forward.losses]
+        names = [*losses, *(metric.name for metric in recipe.metrics)]
         if data.validate is not None:
-            names += ["val_loss", *(f"val_{metric.name}" for metric in recipe.test_metrics)]
+            tested = [*losses, *(metric.name for metric in recipe.test_metrics)]
+            names += [f"val_{name}" for name in tested]
         return names
 
 
