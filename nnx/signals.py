@@ -26,17 +26,17 @@ def signals_held() -> Iterator[None]:
         return
     handlers: dict[int, Any] = {number: signal.getsignal(number) for number in HELD}
     handlers = {number: handler for number, handler in handlers.items() if callable(handler)}
-    arrived: list[tuple[int, Any]] = []
+    arrived: list[int] = []  # without their frames, which would keep the block's objects alive
     try:
         for number in handlers:
-            signal.signal(number, lambda number, frame: arrived.append((number, frame)))
+            signal.signal(number, lambda number, frame: arrived.append(number))
         yield
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
         with contextlib.ExitStack() as calls:  # which makes them all, even if one raises
-            for number, frame in reversed(arrived):
-                calls.callback(handlers[number], number, frame)
+            for number in reversed(arrived):
+                calls.callback(handlers[number], number, inspect.currentframe())
 
 
 def in_signal_handler() -> bool:

@@ -60,14 +60,15 @@ def compile_ir(source: str, target: Target, functions: Sequence[str]) -> Machine
 
 def _compile(source: str, target: Target, functions: Sequence[str]) -> MachineCode:
     context = llvm.create_context()  # a shared one would keep every constant for ever
-    module = llvm.parse_assembly(source, context)
-    module.triple = target.triple
-    module.verify()
-    engine = llvm.create_mcjit_compiler(module, target_machine(target))
-    engine.finalize_object()
-    code = MachineCode({name: engine.get_function_address(name) for name in functions})
-    _engines[weakref.ref(code)] = engine
-    engine.remove_module(module)  # the machine code stays, and is far smaller than its IR
+    # The module must be freed before its context, and the garbage collector keeps no order.
+    with llvm.parse_assembly(source, context) as module:
+        module.triple = target.triple
+        module.verify()
+        engine = llvm.create_mcjit_compiler(module, target_machine(target))
+        engine.finalize_object()
+        code = MachineCode({name: engine.get_function_address(name) for name in functions})
+        _engines[weakref.ref(code)] = engine
+        engine.remove_module(module)  # the machine code stays, and is far smaller than its IR
     return code
 
 
