@@ -26,10 +26,10 @@ def train(model, epochs, *callbacks):
     return model.fit(X, Y, epochs=epochs, **options)
 
 
-def assert_same_state(first, second):
+def assert_same_state(first, second, same_dtypes=True):
     """Bit for bit."""
     first, second = state_of(first), state_of(second)
     assert first[:2] == second[:2]
     assert first.arrays.keys() == second.arrays.keys()
     for name, array in first.arrays.items():
-        np.testing.assert_array_equal(second.arrays[name], array, name, strict=True)
+        np.testing.assert_array_equal(second.arrays[name], array, name, strict=same_dtypes)

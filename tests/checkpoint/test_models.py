@@ -92,6 +92,11 @@ def test_every_layer_comes_back_with_its_variables(case, path):
     np.testing.assert_array_equal(loaded(x), model(x))
 
 
+@nnx.register
+def fourth_power(xp, output, target):
+    return (output - target) ** 4
+
+
 RECIPES = [
     (nnx.CrossEntropy(label_smoothing=0.1, ignore_index=-1), nnx.SGD(0.1, 0.9, nesterov=True)),
     (nnx.BinaryCrossEntropy(0.1), nnx.Adam(beta1=0.8, schedule=nnx.StepDecay(2, 0.5))),
@@ -99,14 +104,18 @@ RECIPES = [
     (nnx.MeanAbsoluteError(), nnx.RMSprop(momentum=0.5, schedule=nnx.Warmup(4))),
     (nnx.Huber(0.5), nnx.SGD(0.1, weight_decay=0.1, clip_value=0.01)),
     (nnx.Quantile((0.1, 0.9)), nnx.Adam()),
+    (nnx.Gaussian(), nnx.Adam()),
+    (nnx.Poisson(), nnx.Adam()),
+    (nnx.LossFunction(fourth_power), nnx.Adam()),
 ]
 
 
 @pytest.mark.parametrize(("loss", "optimizer"), RECIPES, ids=lambda part: type(part).__name__)
 def test_every_loss_optimizer_and_schedule_trains_on_as_it_would_have(loss, optimizer, path):
-    one_column = isinstance(loss, nnx.CrossEntropy | nnx.Quantile)
+    one_column = isinstance(loss, nnx.CrossEntropy | nnx.Quantile | nnx.Gaussian)
     y = (X[:, 0] if one_column else X[:, :2]) > 0
-    options = {"penalty": nnx.L2(0.1), "standardize_targets": not loss.takes_logits}
+    scaled = not (loss.takes_logits or isinstance(loss, nnx.Gaussian | nnx.Poisson))
+    options = {"penalty": nnx.L2(0.1), "standardize_targets": scaled}
     model = nnx.Model([nnx.Dense(2)], loss=loss, optimizer=optimizer, compile=False, **options)
     model.fit(X, y)
     loaded = reloaded(model, path)
@@ -155,11 +164,14 @@ def test_a_model_with_no_weights_yet_comes_back_with_its_seed(path):
 def test_a_file_moves_between_backends(target, path):
     model = new_model(compile=False)
     train(model, 1)
+    # A backend without float64 would round the statistics that Standardize keeps in it.
+    weights = model.get_weights()
+    model.set_weights({name: x.astype(np.float32) for name, x in weights.items()})
     with target.open("float32") as backend:
         moved = reloaded(model, path, backend=backend, compile=target.compiled)
         np.testing.assert_allclose(moved.predict_proba(X), model.predict_proba(X), atol=1e-5)
         moved.save(path)
-    assert_same_state(nnx.load(path), model)
+    assert_same_state(nnx.load(path), model, same_dtypes=target.name != "jax")
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

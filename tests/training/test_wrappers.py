@@ -157,6 +157,8 @@ STACKS = {
         [EMBEDDING, nnx.ConvTranspose1D(3, 3, 2), nnx.Upsample1D(), nnx.RMSNorm(), nnx.FirstStep()],
         False,
     ),
+    "derived": (padded_ids, [EMBEDDING, nnx.Lambda(lambda xp, x: x * xp.sin(x))], True),
+    "part": (table, [nnx.Model([SHARED, nnx.Tanh()], input_shape=4, seed=0).as_layer()], False),
 }
 
 
@@ -184,6 +186,7 @@ TASKS = {
     "quantiles": (nnx.Quantile((0.1, 0.9)), 2, values([]), None),
     "gaussian": (nnx.Gaussian(), 2, values([]), None),
     "poisson": (nnx.Poisson(), 1, lambda rng, shape: rng.poisson(2, shape), None),
+    "function": (nnx.LossFunction(lambda xp, a, b: xp.log1p((a - b) ** 2)), 2, values([2]), None),
     "yes-or-no": (nnx.BinaryCrossEntropy(), 1, labels([0, 1, 0]), 1),
     "multilabel": (nnx.BinaryCrossEntropy(0.1), 3, one_hot, 1),
     "labels": (nnx.CrossEntropy(label_smoothing=0.1), 3, labels([0, 1, 2]), 2),
