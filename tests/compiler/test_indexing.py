@@ -30,11 +30,21 @@ OUT_OF_RANGE = [
     *[("uint64", 2**64 - 1), ("uint8", 255), ("int8", -128), ("int32", 2**31 - 1)],
 ]
 GPU = pytest.mark.cuda_offline
-
-
-@pytest.fixture(
-    params=["cpu", pytest.param("gpu", marks=GPU), pytest.param("eager gpu", marks=GPU)]
+MARKS = {"cpu": (), "gpu": GPU, "eager gpu": GPU}
+# In an eager step, brackets are CuPy's own, which wrap round.
+on_every_gather = pytest.mark.parametrize(
+    ("name", "run"),
+    [
+        pytest.param(name, way, marks=marks)
+        for way, marks in MARKS.items()
+        for name in GATHERS
+        if way != "eager gpu" or name.startswith("take")
+    ],
+    indirect=["run"],
 )
+
+
+@pytest.fixture(params=[pytest.param(way, marks=marks) for way, marks in MARKS.items()])
 def run(request):
     """`run(function, *arrays)` gives the first result."""
     if request.param == "cpu":
@@ -45,15 +55,13 @@ def run(request):
         make = gpu.compile if request.param == "gpu" else gpu.eager
 
         def on_gpu(function, *arrays):
-            if make == gpu.eager and function in (GATHERS["brackets"], GATHERS["two indices"]):
-                pytest.skip("CuPy's own brackets wrap round")
             program = make(as_step(function), {}, specs(named(arrays)))
             return gpu.to_numpy(program.bind({}, {})(*arrays)[0])
 
         yield on_gpu
 
 
-@pytest.mark.parametrize("name", GATHERS)
+@on_every_gather
 def test_floats_get_nan(name, run):
     got = run(GATHERS[name], TABLE, np.array([0, 2, -1, -3, 3, -4, 2**62, 2**32, -(2**63)]))
     np.testing.assert_array_equal(got[:4], TABLE[[0, 2, -1, -3]])
@@ -73,7 +81,7 @@ def test_a_float_that_fits_no_index(dtype):
     np.testing.assert_array_equal(got, [5, *[np.nan] * 6])
 
 
-@pytest.mark.parametrize("name", GATHERS)
+@on_every_gather
 def test_integers_raise(name, run):
     table = TABLE.astype("int32")
     np.testing.assert_array_equal(run(GATHERS[name], table, np.array([1, -1])), table[[1, -1]])
