@@ -316,7 +316,6 @@ class Model:
     def activations(self, x: Any, path: str | int) -> Array:
         """The output of the layer at `path`, such as `1` or `"2.0"`, in evaluation mode."""
         refuse_capture()
-        refuse_capture()
         return self._activations(x, str(path))
 
     def __getitem__(self, layers: slice) -> "Model":
