@@ -70,3 +70,11 @@ def validated_graphs():
 @pytest.fixture(scope="session")
 def data_folder():
     return Path(os.environ["NNX_DATA"])
+
+
+@pytest.fixture
+def flat_mnist(data_folder):
+    """`x, y, x_test, y_test`, with each image as one row of values from 0 to 1."""
+    with np.load(data_folder / "mnist.npz") as file:
+        x, x_test = (file[k].reshape(-1, 784) / np.float32(255) for k in ("x_train", "x_test"))
+        return x, file["y_train"], x_test, file["y_test"]

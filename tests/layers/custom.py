@@ -15,9 +15,10 @@ from nnx.runtime.structure import analyse
 @dataclass(frozen=True)
 class Running(nnx.Layer):
     layer: nnx.Layer
+    child: str = "inner"
 
     def forward(self, scope, x):
-        return scope.run("inner", self.layer, x)
+        return scope.run(self.child, self.layer, x)
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,8 @@ import nnx
 
 @pytest.mark.gpu
 @pytest.mark.data
-def test_mnist_reaches_97_5_percent(data_folder):
-    with np.load(data_folder / "mnist.npz") as file:
-        x, x_test = (file[k].reshape(-1, 784) / np.float32(255) for k in ("x_train", "x_test"))
-        y, y_test = file["y_train"], file["y_test"]
+def test_mnist_reaches_97_5_percent(flat_mnist):
+    x, y, x_test, y_test = flat_mnist
     layers = [nnx.Dense(256), nnx.ReLU(), nnx.Dense(128), nnx.ReLU(), nnx.Dense(10)]
     # Accuracy under a constant rate wanders by half a percent, so rounding could decide the test.
     epochs, batch_size = 8, 128

@@ -29,10 +29,8 @@ def test_xor(seed):
 
 
 @pytest.mark.data
-def test_mnist(data_folder):
-    with np.load(data_folder / "mnist.npz") as file:
-        x, x_test = (file[k].reshape(-1, 784) / np.float32(255) for k in ("x_train", "x_test"))
-        y, y_test = file["y_train"], file["y_test"]
+def test_mnist(flat_mnist):
+    x, y, x_test, y_test = flat_mnist
     layers = [nnx.Dense(256), nnx.ReLU(), nnx.Dense(128), nnx.ReLU(), nnx.Dense(10)]
     model = nnx.Model(layers, loss=nnx.CrossEntropy(), optimizer=nnx.Adam(), seed=0)
     model.fit(x, y, epochs=8, batch_size=128)

@@ -7,30 +7,16 @@ import numpy as np
 import pytest
 
 import nnx
+from tests.layers.custom import Forwarding, Running
 from tests.training.support import assert_same_weights, blobs, classifier
 
 ROWS = 23
 """A prime, so that the last batch is short."""
 
 
-@dataclass(frozen=True)
-class InPlace(nnx.Layer):
-    """Gives the layer its own scope, so paths are those of the bare layer."""
-
-    layer: nnx.Layer
-
-    def forward(self, scope, x):
-        return self.layer.forward(scope, x)
-
-
-@dataclass(frozen=True)
-class AsChild(nnx.Layer):
-    """Runs the layer in a child scope, so paths are those of `Sequential([layer])`."""
-
-    layer: nnx.Layer
-
-    def forward(self, scope, x):
-        return scope.run("0", self.layer, x)
+def as_child(layer):
+    """Paths are those of `Sequential([layer])`. With `Forwarding`, they are the bare layer's."""
+    return Running(layer, "0")
 
 
 @dataclass(frozen=True)
@@ -253,9 +239,9 @@ def assert_wrappers_change_nothing(stack, task, seed, compile):
         model.fit(*data, callbacks=callbacks if watched else None, **options)
         return model
 
-    wrapper = pick(rng, InPlace, AsChild)
+    wrapper = pick(rng, Forwarding, as_child)
     wrapped = [wrapper(layer) for layer in layers]
-    bare = layers if wrapper is InPlace else [[layer] for layer in layers]
+    bare = layers if wrapper is Forwarding else [[layer] for layer in layers]
     built_in = train(bare, loss)
     for custom in (train(wrapped, loss), train(bare, WrappedLoss(loss))):
         assert_same_weights(custom, built_in, 1e-9)
@@ -302,7 +288,7 @@ def test_a_loss_that_only_counts_its_classes_trains_on_one_hot_rows(options):
     assert_same_weights(custom, built_in, 1e-5)
 
 
-@pytest.mark.parametrize("wrapper", [InPlace, AsChild])
+@pytest.mark.parametrize("wrapper", [Forwarding, as_child])
 def test_a_wrapped_softmax_before_cross_entropy_is_refused(wrapper):
     with pytest.raises(nnx.InputError, match="logits"):
         layers = [nnx.Dense(3), wrapper(nnx.Softmax())]
